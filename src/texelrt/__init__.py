@@ -1,0 +1,49 @@
+"""Runs ONNX and PyTorch models on any GPU by generating shaders."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from texelrt import flags
+from texelrt.errors import (
+    DeviceError,
+    InputError,
+    ModelError,
+    OptionError,
+    TexelError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from texelrt.backends import devices
+    from texelrt.runtime.session import InferenceSession
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceError",
+    "InferenceSession",
+    "InputError",
+    "ModelError",
+    "OptionError",
+    "TexelError",
+    "UnsupportedError",
+    "__version__",
+    "devices",
+    "flags",
+]
+
+# Imported on first use, so that `import texelrt` loads no driver and no onnx.
+_LAZY = {
+    "InferenceSession": "texelrt.runtime.session",
+    "devices": "texelrt.backends",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'texelrt' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
