@@ -67,3 +67,10 @@ def test_a_type_comes_back_as_it_was(declared, spelt):
     model = parse(f"g ({declared} x) => (float y) {{ y = my.Odd (x) }}")
     port = load_model(model).graph.inputs[0]
     assert port.type == spelt and port_proto(port).type == model.graph.input[0].type
+
+
+def test_a_body_may_use_ops_that_it_does_not_import():
+    model = parse("g (float[1, 2, 3, 4] x) => (float[] y) { y = my.FlexAttention (x, x, x) }")
+    model.opset_import[1].domain = model.graph.node[0].domain = "ai.onnx.preview"
+    body = function_graph(load_model(model).graph.nodes[0], [model.graph.input[0].type] * 3)
+    assert "Softmax" in [node.op_type for node in body.nodes]

@@ -81,7 +81,12 @@ def function_graph(node: Node, input_types: Sequence[onnx.TypeProto]) -> Graph |
     given.update((attribute.name, attribute) for attribute in call.attribute)
     inputs, outputs = _formals(function.input, node.inputs), _formals(function.output, node.outputs)
     scope = Scope(
-        {node.domain: node.opset, **read_opsets(function.opset_import)},
+        # The bodies of preview ops use ai.onnx without importing it.
+        {
+            "": onnx.defs.onnx_opset_version(),
+            node.domain: node.opset,
+            **read_opsets(function.opset_import),
+        },
         arguments={name: "" for name in function.input if name not in inputs},
     )
     scope = replace(scope, attributes={k: (v, scope) for k, v in given.items() if v.type})

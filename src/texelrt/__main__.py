@@ -1,0 +1,3 @@
+from texelrt.cli import main
+
+main()
