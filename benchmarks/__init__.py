@@ -1,0 +1,1 @@
+"""Measurements of texelrt beside its peers. See README.md in this folder."""
