@@ -14,10 +14,21 @@ from benchmarks.build import CORES
 from benchmarks.isolation import Failure, measure_each
 
 JOBS = min(CORES * 3 // 2, 24)
-PACKAGES = (
-    "texelrt numpy onnx vulkan wgpu zengl onnxruntime onnxruntime-ep-webgpu ncnn pnnx "
-    "torch torchvision transformers"
-).split()
+PACKAGES = [
+    "texelrt",
+    "numpy",
+    "onnx",
+    "vulkan",
+    "wgpu",
+    "zengl",
+    "onnxruntime",
+    "onnxruntime-ep-webgpu",
+    "ncnn",
+    "pnnx",
+    "torch",
+    "torchvision",
+    "transformers",
+]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

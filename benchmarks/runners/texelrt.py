@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from texelrt import InferenceSession
-
 from benchmarks.workloads import Array, Feeds, Workload
+from texelrt import InferenceSession
 
 COUNTERS = ("dispatches", "shaders_compiled", "plans_built", "recordings", "device_bytes")
 
