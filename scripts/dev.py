@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV, DRIVERS = ROOT / ".venv", ROOT / ".drivers"
+CPP_RUNTIME = DRIVERS / "cpp-runtime"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 # Unlike Debian 12's, this lavapipe has cooperative matrices, so the matrix kernels are tested.
 CONDA_PACKAGES = ["mesa-lavapipe>=26", "vulkan-validation-layers", "spirv-tools", "glslang"]
@@ -90,6 +91,12 @@ def set_up_conda_tools():
     manifest["layer"]["library_path"] = str(DRIVERS / "lib" / manifest["layer"]["library_path"])
     path.unlink()  # it may be a hard link into micromamba's cache
     path.write_text(json.dumps(manifest))
+    # The layer needs a newer C++ library than the system's, which NumPy would load first. Only
+    # that goes on the library path: the rest of conda's would hide those of the system's drivers.
+    shutil.rmtree(CPP_RUNTIME, ignore_errors=True)
+    CPP_RUNTIME.mkdir()
+    for name in ("libstdc++.so.6", "libgcc_s.so.1"):
+        (CPP_RUNTIME / name).symlink_to(DRIVERS / "lib" / name)
     stamp.write_text(wanted)
     return True
 
@@ -100,6 +107,8 @@ def set_up_shader_tools():
     if set_up_conda_tools():
         env["PATH"] = f"{DRIVERS / 'bin'}{os.pathsep}{env['PATH']}"
         env["VK_LAYER_PATH"] = str((DRIVERS / "share" / LAYER).parent)
+        libraries = [str(CPP_RUNTIME), env.get("LD_LIBRARY_PATH")]
+        env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
         if "VK_DRIVER_FILES" not in env:
             lavapipe = next(DRIVERS.glob("share/vulkan/icd.d/lvp_icd*.json"))
             env.setdefault("VK_ICD_FILENAMES", str(lavapipe))

@@ -71,7 +71,7 @@ def _size(name: str, text: str) -> int:
 
 def _shape_of(name: str, value: Any) -> tuple[int, ...]:
     try:
-        return np.shape(value)
+        return tuple(np.shape(value))
     except ValueError:
         raise InputError(f"the rows of the input {name!r} differ in length") from None
 

@@ -67,7 +67,7 @@ def signature(op_type: str, domain: str, opset: int) -> Signature | None:
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option == single},
-        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
+        {name: attribute.type.value for name, attribute in schema.attributes.items()},
         [name for name, attribute in schema.attributes.items() if attribute.required],
         supported is None or supported.since_version != schema.since_version,
     )
