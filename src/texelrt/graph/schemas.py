@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import onnx
 from onnx import defs
@@ -58,7 +59,7 @@ class Signature:
 
 @lru_cache(maxsize=4096)
 def signature(op_type: str, domain: str, opset: int) -> Signature | None:
-    schema = find_schema(op_type, domain, opset)
+    schema: Any = find_schema(op_type, domain, opset)
     if schema is None:
         return None
     supported = schema if domain else find_schema(op_type, "", max(opset, OLDEST_OPSET))
@@ -67,7 +68,7 @@ def signature(op_type: str, domain: str, opset: int) -> Signature | None:
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option == single},
-        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
         [name for name, attribute in schema.attributes.items() if attribute.required],
         supported is None or supported.since_version != schema.since_version,
     )
