@@ -1,0 +1,72 @@
+"""The back ends, and the choice of a device among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import cast
+
+import numpy as np
+
+from texelrt.backends.base import Backend, Device
+from texelrt.errors import DeviceError, OptionError
+from texelrt.flags import suggest
+
+# In the order that "auto" tries them. Each is a package beside this file.
+_GPU_BACKENDS = ("vulkan",)
+_KINDS = ("discrete", "integrated", "virtual", "other", "software", "host")
+HOST = Device("host", 0, "NumPy", "host", f"NumPy {np.__version__}")
+
+
+def backend_module(name: str) -> Backend:
+    return cast(Backend, import_module(f"{__name__}.{name}"))
+
+
+def _devices_of(name: str) -> list[Device] | str:
+    try:
+        return [HOST] if name == "host" else backend_module(name).devices()
+    except DeviceError as error:
+        return str(error)
+
+
+def survey() -> dict[str, list[Device] | str]:
+    """Each back end's devices, or why it has none."""
+    return {name: _devices_of(name) for name in (*_GPU_BACKENDS, "host")}
+
+
+def devices() -> list[Device]:
+    """Every device of every back end."""
+    return [device for found in survey().values() if isinstance(found, list) for device in found]
+
+
+def choose_device(backend: str, wanted: int | str | None) -> Device:
+    """The best device that matches: a real GPU on any back end comes before a software one."""
+    names = (*_GPU_BACKENDS, "host")
+    if backend != "auto" and backend not in names:
+        raise OptionError(
+            f"there is no back end {backend!r}; {suggest(str(backend), ('auto', *names))}"
+        )
+    if isinstance(wanted, bool) or not isinstance(wanted, int | str | None):
+        raise OptionError(f"a device is an index or a part of a name, not {wanted!r}")
+    matches: list[Device] = []
+    notes = []
+    for name in names if backend == "auto" else [backend]:
+        found = _devices_of(name)
+        if isinstance(found, str):
+            notes.append(f"{name}: {found}")
+            continue
+        notes += [f"{name} {device.index} is {device.name}" for device in found]
+        matches += _matching(found, wanted)
+        if any(device.kind not in ("software", "host") for device in matches):
+            break  # which spares loading the other drivers
+    if not matches:
+        what = "no device" if wanted is None else f"no device matches {wanted!r}"
+        raise DeviceError(f"{what}; {'; '.join(notes)}")
+    return min(matches, key=lambda device: _KINDS.index(device.kind))
+
+
+def _matching(found: list[Device], wanted: int | str | None) -> Iterator[Device]:
+    for device in found:
+        by_name = isinstance(wanted, str) and wanted.lower() in device.name.lower()
+        if wanted is None or wanted == device.index or by_name:
+            yield device

@@ -1,0 +1,90 @@
+"""What a back end provides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from texelrt.flags import Flags
+from texelrt.kernels.kernel import Target
+from texelrt.plan.plan import Plan
+from texelrt.primitives.types import Array, DType
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device that a back end can run on."""
+
+    backend: str
+    index: int
+    name: str
+    kind: str  # "discrete", "integrated", "virtual", "software", "host" or "other"
+    driver: str
+    features: tuple[str, ...] = ()
+
+
+@dataclass
+class Stats:
+    # Running totals
+    shaders_compiled: int = 0
+    plans_built: int = 0
+    recordings: int = 0
+    submits: int = 0
+    allocations: int = 0
+    # Of the last run
+    dispatches: int = 0
+    host_nodes: int = 0
+    # Held now
+    device_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Options:
+    flags: Flags
+    half: bool
+    stats: Stats = field(default_factory=Stats)
+
+
+class DeviceArray(Protocol):
+    """A row-major array that stays on the device. Its memory goes back when it is dropped."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    storage: Any  # its accessor
+
+    def numpy(self) -> Array: ...
+
+
+Data: TypeAlias = Array | DeviceArray
+
+
+class Executable(Protocol):
+    def run(
+        self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
+    ) -> list[Data]:
+        """Takes a value for each of the plan's inputs. `resident` outputs stay on the device."""
+
+    def profile(self, symbols: Sequence[int], feeds: Sequence[Data]) -> list[float]:
+        """Runs, and gives the device's time for each step, in seconds."""
+
+    def close(self) -> None: ...
+
+
+class Engine(Protocol):
+    """One session's hold on a device: its shaders, its weights and its working memory."""
+
+    target: Target
+
+    def load(self, plan: Plan) -> Executable: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """A back end's module. Importing it loads no driver."""
+
+    def devices(self) -> list[Device]:
+        """Raises DeviceError, with the reason and the cure, if there are none."""
+
+    def open_engine(self, device: Device, options: Options) -> Engine: ...

@@ -1,0 +1,130 @@
+"""What the back ends that keep tensors in buffers share: packing, and a plan's numbers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from texelrt.errors import InputError, UnsupportedError
+from texelrt.kernels.kernel import axes_in_memory
+from texelrt.plan.folding import array_key
+from texelrt.plan.memory import aligned
+from texelrt.plan.plan import Plan, Step
+from texelrt.primitives import types
+from texelrt.primitives.tensor import Primitive, Tensor
+from texelrt.primitives.types import Array, DType
+from texelrt.primitives.walk import nodes
+from texelrt.sizes.size import Dim, hint
+
+_PIECE = 2**19  # elements that one thread packs at a time
+
+
+def weight_key(tensor: Tensor) -> Hashable:
+    """Equal for a constant that two plans store alike."""
+    assert tensor.array is not None
+    return array_key(tensor.array), axes_in_memory(tensor), tensor.storage
+
+
+def write_array(into: Array, array: Array, dtype: DType) -> None:
+    """Writes `array` in row-major order, as `dtype`, at the start of some bytes."""
+    bits = types.bits(dtype)
+    if bits >= 8:
+        np.copyto(np.ndarray(array.shape, dtype, into), array, casting="unsafe")
+        return
+    codes = np.zeros(-(-array.size * bits // 8) * 8 // bits, np.uint8)
+    codes[: array.size] = array.reshape(-1).view(np.uint8) & (2**bits - 1)
+    packed = codes[:: 8 // bits].copy()
+    for at in range(1, 8 // bits):
+        packed |= codes[at :: 8 // bits] << (at * bits)
+    into[: packed.size] = packed
+
+
+def write_weights(targets: Sequence[tuple[Array, Tensor]]) -> None:
+    """Packs each constant into its bytes, in the layout that the planner chose."""
+    pieces = []
+    for into, tensor in targets:
+        assert tensor.array is not None
+        array, dtype = tensor.array.transpose(axes_in_memory(tensor)), tensor.storage.dtype
+        if array.size <= _PIECE or types.bits(dtype) < 8:
+            pieces.append((into, array, dtype))
+            continue
+        row, step = array[0].size * dtype.itemsize, max(1, _PIECE // array[0].size)
+        pieces += [
+            (into[at * row :], array[at : at + step], dtype) for at in range(0, len(array), step)
+        ]
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        list(pool.map(lambda piece: write_array(*piece), pieces))
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """What one shape makes of a plan."""
+
+    parameters: Array  # int32: the uniform blocks and the grids
+    sizes: list[int]  # the bytes of each of `Parameters.tensors`
+    shapes: list[tuple[int, ...]]  # of the outputs
+
+
+class Parameters:
+    """Lays out a plan's uniform blocks and grids in one buffer, and computes them for a shape."""
+
+    def __init__(self, plan: Plan, tensors: Sequence[Tensor], binding_bytes: int) -> None:
+        self.tensors, self._binding_bytes = list(tensors), binding_bytes
+        self._dims: dict[Dim, int] = {}
+        self._slots: list[int] = []
+        self._starts: dict[tuple[int, ...], int] = {}
+        self.uniforms = [self._block(step.program.uniforms or [0], aligned) for step in plan.steps]
+        self.grids = [self._block([*step.program.grid, 1], int) for step in plan.steps]
+        self.bytes = aligned(4 * len(self._slots))
+        self._sizes = self._positions([tensor.storage.bytes(tensor) for tensor in tensors])
+        self._shapes = [self._positions(tensor.shape) for tensor in plan.outputs]
+        self._evaluate = plan.scope.function(list(self._dims))
+        self._take = np.array(self._slots)
+
+    def _positions(self, dims: Sequence[Dim]) -> tuple[int, ...]:
+        return tuple(self._dims.setdefault(dim, len(self._dims)) for dim in dims)
+
+    def _block(self, dims: Sequence[Dim], align: Callable[[int], int]) -> int:
+        """The offset of these values. Steps with the same ones share them."""
+        positions = self._positions(dims)
+        if positions not in self._starts:
+            self._starts[positions] = align(4 * len(self._slots))
+            self._slots += [positions[0]] * (self._starts[positions] // 4 - len(self._slots))
+            self._slots += positions
+        return self._starts[positions]
+
+    def evaluate(self, symbols: Sequence[int]) -> Numbers:
+        values = self._evaluate(symbols)
+        sizes = [values[at] for at in self._sizes]
+        if max(sizes) > self._binding_bytes:
+            raise UnsupportedError(
+                f"a tensor needs {max(sizes):,} bytes; "
+                f"the device binds at most {self._binding_bytes:,}"
+            )
+        parameters = np.array(values, np.int64)[self._take]
+        narrow = parameters.astype(np.int32)
+        if (narrow != parameters).any():
+            raise InputError("a size of this run does not fit in 32 bits")
+        return Numbers(
+            narrow, sizes, [tuple([values[at] for at in shape]) for shape in self._shapes]
+        )
+
+
+def fixed_grid(step: Step) -> tuple[int, int] | None:
+    x, y = step.program.grid
+    return (hint(x), hint(y)) if isinstance(x, int) and isinstance(y, int) else None
+
+
+def failure(step: Step, code: int) -> InputError:
+    """The error for a `require` that failed in a step."""
+    checking = [t.origin.label for t in step.kernel.fused if t.origin and _checks(t)]
+    return InputError(f"{step.program.errors[code - 1]}, in {' or '.join(checking or step.nodes)}")
+
+
+def _checks(tensor: Tensor) -> bool:
+    source = tensor.source
+    return isinstance(source, Primitive) and any(e.op == "require" for e in nodes(source.exprs))

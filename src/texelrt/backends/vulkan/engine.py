@@ -1,0 +1,50 @@
+"""One session's hold on a Vulkan device."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from texelrt.backends.base import Executable, Options
+from texelrt.backends.shaders import ShaderStore
+from texelrt.backends.vulkan.gpu import Gpu, Queue
+from texelrt.backends.vulkan.memory import Arena, Pool, Weights
+from texelrt.backends.vulkan.pipelines import compile_pipeline
+from texelrt.backends.vulkan.replay import Replay, Resources
+from texelrt.kernels.compute import ComputeTarget
+from texelrt.kernels.kernel import Target
+from texelrt.plan.plan import Plan
+
+
+class VulkanEngine:
+    def __init__(self, gpu: Gpu, options: Options) -> None:
+        flags, stats = options.flags, options.stats
+        capabilities = gpu.physical.capabilities.without(flags.disable)
+        self.target: Target = ComputeTarget(capabilities, options.half, not flags.shape_uniforms)
+        self._gpu = gpu
+        self._shaders = ShaderStore(options, partial(compile_pipeline, gpu))
+        queue = Queue(gpu, stats)
+        self._weights = Weights(queue, stats)
+        self._resources = Resources(
+            queue,
+            stats,
+            Pool(gpu, stats),
+            working=Arena(gpu, "device", stats),
+            inputs=Arena(gpu, "direct" if gpu.maps_device_memory else "device", stats),
+            staging=Arena(gpu, "staging", stats),
+            readback=Arena(gpu, "readback", stats),
+        )
+
+    def load(self, plan: Plan) -> Executable:
+        shaders = [step.program.shader for step in plan.steps]
+        with ThreadPoolExecutor(1) as beside:
+            placing = beside.submit(self._weights.place, plan.constants)
+            self._shaders.prepare(shaders)
+        pipelines = [self._shaders.compiled[shader.key] for shader in shaders]
+        return Replay(plan, pipelines, placing.result(), self._resources)
+
+    def close(self) -> None:
+        for pipeline in self._shaders.compiled.values():
+            pipeline.destroy(self._gpu)
+        self._weights.free()
+        self._resources.free()

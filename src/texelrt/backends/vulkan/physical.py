@@ -1,0 +1,191 @@
+"""The Vulkan instance, and what each physical device can do."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from texelrt.backends.base import Device
+from texelrt.backends.vulkan.api import CURE, NULL, Structs, check, ffi, lib, listed, vk
+from texelrt.errors import DeviceError
+from texelrt.kernels.kernel import Capabilities
+from texelrt.shader.spirv import Dialect
+
+_VULKAN_1_1, _VULKAN_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
+_KINDS = ("other", "integrated", "discrete", "virtual", "software")
+# The features that we use where they are offered: an extension, its struct, and the members.
+_FEATURES = {
+    "VK_KHR_shader_float16_int8": ("ShaderFloat16Int8Features", ["shaderFloat16"]),
+    "VK_KHR_vulkan_memory_model": ("VulkanMemoryModelFeatures", ["vulkanMemoryModel"]),
+    "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", ["cooperativeMatrix"]),
+    "VK_EXT_subgroup_size_control": (
+        "SubgroupSizeControlFeatures",
+        ["subgroupSizeControl", "computeFullSubgroups"],
+    ),
+}
+_PLAIN_EXTENSIONS = ("VK_KHR_shader_float_controls", "VK_KHR_portability_subset")
+
+
+def _text(chars: Any) -> str:
+    return str(ffi.string(chars).decode(errors="replace"))
+
+
+@functools.cache
+def instance() -> Any:
+    new, handle = Structs(), ffi.new("VkInstance*")
+    offered = listed(lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL)
+    # Without this, the loader hides MoltenVK.
+    wanted = [
+        n for e in offered if (n := _text(e.extensionName)) == "VK_KHR_portability_enumeration"
+    ]
+    application = new(
+        "VkApplicationInfo", pEngineName=new.array("char", b"texelrt"), apiVersion=_VULKAN_1_3
+    )
+    info = new(
+        "VkInstanceCreateInfo",
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if wanted else 0,
+        pApplicationInfo=application,
+        enabledExtensionCount=len(wanted),
+        ppEnabledExtensionNames=new.names(wanted),
+    )
+    check(lib.vkCreateInstance(info, NULL, handle), "vkCreateInstance")
+    return handle[0]
+
+
+@functools.cache
+def physical_devices() -> list[Physical]:
+    found: list[Physical] = []
+    for handle in listed(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance()):
+        properties = ffi.new("VkPhysicalDeviceProperties*")
+        lib.vkGetPhysicalDeviceProperties(handle, properties)
+        if properties.apiVersion >= _VULKAN_1_1:
+            found.append(Physical(handle, properties, len(found)))
+    if not found:
+        raise DeviceError(f"no device has Vulkan 1.1; {CURE}")
+    return found
+
+
+class Physical:
+    def __init__(self, handle: Any, properties: Any, index: int) -> None:
+        self.handle, self.properties, self.limits = handle, properties, properties.limits
+        self._new = Structs()
+        offered = listed(
+            lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL
+        )
+        self._offered = {_text(extension.extensionName) for extension in offered}
+        self._features = [name for name in _FEATURES if self._has(name)]
+        self.extensions = self._features + [n for n in _PLAIN_EXTENSIONS if n in self._offered]
+        self.sets_subgroup_size = False
+        self.block_bytes = min(2**31, self._query("Maintenance3Properties").maxMemoryAllocationSize)
+        self.kind = _KINDS[properties.deviceType]
+        self.dialect = self._dialect()
+        self.capabilities = self._capabilities()
+        self.device = Device(
+            "vulkan", index, _text(properties.deviceName), self.kind, self._driver(), self._names()
+        )
+
+    def _query(self, name: str) -> Any:
+        struct = self._new(f"VkPhysicalDevice{name}")
+        if "Features" in name:
+            lib.vkGetPhysicalDeviceFeatures2(
+                self.handle, self._new("VkPhysicalDeviceFeatures2", pNext=struct)
+            )
+        else:
+            lib.vkGetPhysicalDeviceProperties2(
+                self.handle, self._new("VkPhysicalDeviceProperties2", pNext=struct)
+            )
+        return struct
+
+    def _has(self, extension: str) -> bool:
+        name, members = _FEATURES[extension]
+        return extension in self._offered and all(getattr(self._query(name), m) for m in members)
+
+    def feature_structs(self, new: Structs) -> list[Any]:
+        wanted = (_FEATURES[extension] for extension in self._features)
+        return [
+            new(f"VkPhysicalDevice{name}", **dict.fromkeys(members, 1)) for name, members in wanted
+        ]
+
+    def _dialect(self) -> Dialect:
+        if "VK_KHR_shader_float_controls" not in self._offered:
+            return Dialect()
+        controls = self._query("FloatControlsProperties")
+        halves = "VK_KHR_shader_float16_int8" in self._features
+        return Dialect(
+            bool(controls.shaderSignedZeroInfNanPreserveFloat32),
+            halves and bool(controls.shaderRoundingModeRTEFloat16),
+        )
+
+    def _capabilities(self) -> Capabilities:
+        limits = self.limits
+        subgroup, most_subgroups = self._subgroups()
+        invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+        return Capabilities(
+            invocations=min(invocations, subgroup * most_subgroups or invocations),
+            shared_bytes=limits.maxComputeSharedMemorySize,
+            bindings=min(limits.maxPerStageDescriptorStorageBuffers, 24),
+            binding_bytes=min(limits.maxStorageBufferRange, self.block_bytes) // 256 * 256,
+            subgroup=subgroup,
+            matrix=self._matrix() if subgroup else None,
+            parallelism=self._cores(),
+            emulated=self.kind == "software",
+        )
+
+    def _subgroups(self) -> tuple[int, int]:
+        """A size that we can be sure of, and how many such subgroups a workgroup may have."""
+        basics, compute = self._query("SubgroupProperties"), vk.VK_SHADER_STAGE_COMPUTE_BIT
+        shuffles = basics.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        if not (shuffles and basics.supportedStages & compute):
+            return 0, 0
+        if "VK_EXT_subgroup_size_control" not in self._features:
+            return 0, 0
+        control = self._query("SubgroupSizeControlProperties")
+        self.sets_subgroup_size = bool(control.requiredSubgroupSizeStages & compute)
+        if self.sets_subgroup_size:
+            size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
+            return size, control.maxComputeWorkgroupSubgroups
+        fixed = control.minSubgroupSize == control.maxSubgroupSize
+        return (basics.subgroupSize, 1024) if fixed else (0, 0)
+
+    def _matrix(self) -> tuple[int, int, int] | None:
+        if len(self._features) < len(_FEATURES):
+            return None
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance(), name.encode()))
+        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        offered = listed(function, "VkCooperativeMatrixPropertiesKHR", self.handle)
+        shapes = [
+            (m.MSize, m.NSize, m.KSize)
+            for m in offered
+            if (m.AType, m.BType, m.CType, m.ResultType) == (half, half, single, single)
+            and m.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and not (m.MSize % 8 or m.NSize % 8 or m.KSize % 8)
+        ]
+        return min(shapes, key=lambda shape: sum(abs(size - 16) for size in shape), default=None)
+
+    def _cores(self) -> int:
+        if "VK_NV_shader_sm_builtins" in self._offered:
+            return int(self._query("ShaderSMBuiltinsPropertiesNV").shaderSMCount)
+        if "VK_AMD_shader_core_properties" in self._offered:
+            core = self._query("ShaderCorePropertiesAMD")
+            return int(
+                core.shaderEngineCount
+                * core.shaderArraysPerEngineCount
+                * core.computeUnitsPerShaderArray
+            )
+        return {"software": os.cpu_count() or 1, "discrete": 32}.get(self.kind, 12)
+
+    def _driver(self) -> str:
+        if "VK_KHR_driver_properties" not in self._offered:
+            return f"version {self.properties.driverVersion:#x}"
+        driver = self._query("DriverProperties")
+        return f"{_text(driver.driverName)} {_text(driver.driverInfo)}"
+
+    def _names(self) -> tuple[str, ...]:
+        offers = {
+            "cooperative_matrix": self.capabilities.matrix,
+            "subgroups": self.capabilities.subgroup,
+            "f16": True,
+        }
+        return tuple(name for name, offered in offers.items() if offered)

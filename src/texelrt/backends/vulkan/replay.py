@@ -1,0 +1,292 @@
+"""A plan as a recorded command buffer. A new shape rewrites only its parameters and its copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from texelrt.backends.base import Data, Stats
+from texelrt.backends.buffers import Numbers, Parameters, failure, fixed_grid, write_array
+from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
+from texelrt.backends.vulkan.gpu import COMPUTE, HOST, Buffer, Copy, Queue
+from texelrt.backends.vulkan.memory import Arena, Pool, VulkanArray
+from texelrt.backends.vulkan.pipelines import DescriptorSets, Pipeline, Range
+from texelrt.errors import DeviceError
+from texelrt.plan import memory
+from texelrt.plan.memory import ALIGNMENT, Place
+from texelrt.plan.plan import Plan
+from texelrt.primitives.tensor import Tensor
+from texelrt.primitives.types import Array
+
+_BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+
+
+@dataclass
+class Resources:
+    """What all of a session's plans share, since only one runs at a time."""
+
+    queue: Queue
+    stats: Stats
+    pool: Pool
+    working: Arena
+    inputs: Arena
+    staging: Arena
+    readback: Arena
+
+    @property
+    def generation(self) -> int:
+        return (
+            self.working.generation
+            + self.inputs.generation
+            + self.staging.generation
+            + self.readback.generation
+        )
+
+    def free(self) -> None:
+        for part in (self.pool, self.working, self.inputs, self.staging, self.readback):
+            part.free()
+        self.queue.close()
+
+
+class Replay:
+    def __init__(
+        self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
+    ) -> None:
+        self._plan, self._pipelines, self._shared = plan, pipelines, shared
+        self._queue, self._gpu = shared.queue, shared.queue.gpu
+        self._companions = memory.companions(plan)
+        tensors = [*plan.inputs, *self._companions]
+        self._parameters = Parameters(plan, tensors, self._gpu.physical.capabilities.binding_bytes)
+        self._room = [0] * len(tensors)
+        self._ranges = dict(weights)
+        self._symbols: Sequence[int] | None = None
+        self._generation = -1
+        self._transfers: list[Any] | None = None  # the command buffers, while their copies hold
+        self._checked = [step for step in plan.steps if step.program.errors]
+        self._buffers: list[Buffer] = []
+        self._main, self._upload, self._download = (self._queue.allocate() for _ in range(3))
+        bindings = sum(len(step.program.tensors) for step in plan.steps)
+        self._sets = DescriptorSets(self._gpu, pipelines, bindings)
+
+    def run(
+        self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
+    ) -> list[Data]:
+        if symbols != self._symbols or self._generation != self._shared.generation:
+            self._resize(symbols)
+        kept = self._keep(resident) if True in resident else {}
+        self._queue.run(self._transfer(feeds, kept))
+        self._shared.stats.dispatches += len(self._pipelines)
+        if self._checked and self._status.any():
+            self._fail()
+        return [
+            kept[at] if at in kept else view.astype(dtype)
+            for at, (view, dtype) in enumerate(self._results)
+        ]
+
+    def _fail(self) -> None:
+        codes = self._status.tolist()
+        self._status[:] = 0
+        raise next(
+            failure(step, code) for step, code in zip(self._checked, codes, strict=True) if code
+        )
+
+    def _resize(self, symbols: Sequence[int]) -> None:
+        self._symbols = self._transfers = None
+        numbers = self._numbers = self._parameters.evaluate(symbols)
+        if not self._buffers:
+            self._allocate()
+        outgrown = any(map(int.__gt__, numbers.sizes, self._room))
+        if outgrown or self._generation != self._shared.generation:
+            self._generation = -1
+            limit = self._gpu.physical.capabilities.binding_bytes
+            self._room = [
+                min(limit, memory.grown(*pair))
+                for pair in zip(self._room, numbers.sizes, strict=True)
+            ]
+            self._arrange()
+            self._record(self._main)
+            self._shared.stats.recordings += 1
+            self._generation = self._shared.generation
+        self._buffers[0].bytes[: numbers.parameters.nbytes] = numbers.parameters.view(np.uint8)
+        self._results = self._result_views(numbers)
+        self._symbols = symbols
+
+    def _allocate(self) -> None:
+        stats = self._shared.stats
+        self._buffers.append(Buffer(self._gpu, self._parameters.bytes + ALIGNMENT, "direct", stats))
+        if self._checked:
+            self._buffers.append(
+                Buffer(self._gpu, ALIGNMENT * len(self._checked), "readback", stats)
+            )
+            self._status = self._buffers[1].bytes.view(np.uint32)[:: ALIGNMENT // 4]
+            self._status[:] = 0
+
+    def _arrange(self) -> None:
+        plan, shared, block = self._plan, self._shared, self._gpu.physical.block_bytes
+        room = dict(zip(self._parameters.tensors, self._room, strict=True))
+        self._working = memory.arrange(room, self._companions, block)
+        self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
+        self._outputs = memory.side_by_side((room[tensor] for tensor in plan.outputs), block)
+        shared.working.reserve(memory.block_sizes(self._working.values()))
+        shared.inputs.reserve(memory.block_sizes(self._inputs))
+        shared.readback.reserve(memory.block_sizes(self._outputs))
+        writable = shared.inputs if self._gpu.maps_device_memory else shared.staging
+        writable.reserve(memory.block_sizes(self._inputs))
+        self._feeds = [writable.blocks[p.block].bytes[p.offset :] for p in self._inputs]
+        self._ranges |= {t: _range(shared.working, place) for t, place in self._working.items()}
+        self._ranges |= {
+            t: _range(shared.inputs, p) for t, p in zip(plan.inputs, self._inputs, strict=True)
+        }
+        self._sets.write([self._bindings(at) for at in range(len(plan.steps))])
+
+    def _bindings(self, at: int) -> list[Range]:
+        step = self._plan.steps[at]
+        size = memory.aligned(4 * len(step.program.uniforms) or 4)
+        return [(self._buffers[0], self._parameters.uniforms[at], size)] + [
+            self._ranges[tensor]
+            if tensor
+            else (self._buffers[1], ALIGNMENT * self._checked.index(step), 16)
+            for tensor in step.program.tensors
+        ]
+
+    def _record(self, commands: Any, timestamps: Any = None) -> None:
+        queue, waits = self._queue, memory.barriers(self._plan, self._working)
+        queue.begin(commands)
+        queue.barrier(commands, (COMPUTE,), (COMPUTE,))
+        if timestamps:
+            lib.vkCmdResetQueryPool(commands, timestamps, 0, len(waits) + 1)
+            lib.vkCmdWriteTimestamp(
+                commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, 0
+            )
+        for at, (step, pipeline) in enumerate(zip(self._plan.steps, self._pipelines, strict=True)):
+            if waits[at] or timestamps:
+                queue.barrier(commands, (COMPUTE,), (COMPUTE,))
+            lib.vkCmdBindPipeline(commands, _BIND_POINT, pipeline.handle)
+            lib.vkCmdBindDescriptorSets(
+                commands, _BIND_POINT, pipeline.layout, 0, 1, self._sets.sets + at, 0, NULL
+            )
+            if grid := fixed_grid(step):
+                lib.vkCmdDispatch(commands, *grid, 1)
+            else:
+                lib.vkCmdDispatchIndirect(
+                    commands, self._buffers[0].handle, self._parameters.grids[at]
+                )
+            if timestamps:
+                lib.vkCmdWriteTimestamp(
+                    commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, at + 1
+                )
+        if self._checked:
+            queue.barrier(commands, (COMPUTE,), (HOST,))
+        queue.end(commands)
+
+    def _result_views(self, numbers: Numbers) -> list[tuple[Array, Any]]:
+        blocks = self._shared.readback.blocks
+        return [
+            (
+                np.ndarray(shape, tensor.storage.dtype, blocks[place.block].bytes, place.offset),
+                tensor.dtype,
+            )
+            for tensor, shape, place in zip(
+                self._plan.outputs, numbers.shapes, self._outputs, strict=True
+            )
+        ]
+
+    def _keep(self, resident: Sequence[bool]) -> dict[int, VulkanArray]:
+        """Arrays for the outputs that stay on the device, all in one buffer."""
+        chosen = [at for at, stays in enumerate(resident) if stays]
+        places = memory.side_by_side(
+            (self._results[at][0].nbytes for at in chosen), self._gpu.physical.block_bytes
+        )
+        leases = [self._shared.pool.lease(size) for size in memory.block_sizes(places)]
+        outputs, shapes = self._plan.outputs, self._numbers.shapes
+        return {
+            at: VulkanArray(
+                leases[place.block],
+                place.offset,
+                shapes[at],
+                outputs[at].dtype,
+                outputs[at].storage,
+            )
+            for at, place in zip(chosen, places, strict=True)
+        }
+
+    def _transfer(self, feeds: Sequence[Data], kept: dict[int, VulkanArray]) -> list[Any]:
+        """Writes the inputs, and gives the command buffers of a run."""
+        on_device = bool(kept)
+        for into, feed in zip(self._feeds, feeds, strict=True):
+            if isinstance(feed, np.ndarray):
+                write_array(into, feed, feed.dtype)
+            else:
+                on_device = True
+        if on_device or self._transfers is None:
+            uploads = self._uploads(feeds)
+            if uploads:
+                self._queue.record_copies(self._upload, uploads)
+            self._queue.record_copies(self._download, self._downloads(kept))
+            commands = [self._upload] * bool(uploads) + [self._main, self._download]
+            self._transfers = None if on_device else commands
+            return commands
+        return self._transfers
+
+    def _uploads(self, feeds: Sequence[Data]) -> list[Copy]:
+        copies: list[Copy] = []
+        for feed, place, size in zip(feeds, self._inputs, self._numbers.sizes, strict=False):
+            target = self._shared.inputs.blocks[place.block], place.offset
+            if isinstance(feed, VulkanArray):
+                copies.append((feed.lease.buffer, feed.offset, *target, size))
+            elif not self._gpu.maps_device_memory:
+                copies.append(
+                    (self._shared.staging.blocks[place.block], place.offset, *target, size)
+                )
+        return copies
+
+    def _downloads(self, kept: dict[int, VulkanArray]) -> list[Copy]:
+        copies: list[Copy] = []
+        for at, (tensor, place) in enumerate(zip(self._plan.outputs, self._outputs, strict=True)):
+            source, size = self._ranges[tensor][:2], self._results[at][0].nbytes
+            if at in kept:
+                copies.append((*source, kept[at].lease.buffer, kept[at].offset, size))
+            else:
+                copies.append(
+                    (*source, self._shared.readback.blocks[place.block], place.offset, size)
+                )
+        return copies
+
+    def profile(self, symbols: Sequence[int], feeds: Sequence[Data]) -> list[float]:
+        gpu, count = self._gpu, len(self._pipelines) + 1
+        if not gpu.timestamp_bits:
+            raise DeviceError("this device has no timestamps")
+        self.run(symbols, feeds, [False] * len(self._plan.outputs))
+        new, ticks = Structs(), ffi.new("uint64_t[]", count)
+        info = new("VkQueryPoolCreateInfo", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
+        pool, commands = create("QueryPool", gpu.handle, info), self._queue.allocate()
+        flags, runs = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT, []
+        try:
+            self._record(commands, pool)
+            for _ in range(1 if gpu.physical.kind == "software" else 7):
+                self._queue.run([commands])
+                check(
+                    lib.vkGetQueryPoolResults(
+                        gpu.handle, pool, 0, count, 8 * count, ticks, 8, flags
+                    )
+                )
+                runs.append(
+                    [(ticks[i + 1] - ticks[i]) % 2**gpu.timestamp_bits for i in range(count - 1)]
+                )
+        finally:
+            self._queue.release([commands])
+            lib.vkDestroyQueryPool(gpu.handle, pool, NULL)
+        return list((np.median(runs, axis=0) * gpu.physical.limits.timestampPeriod * 1e-9).tolist())
+
+    def close(self) -> None:
+        self._queue.release([self._main, self._upload, self._download])
+        self._sets.destroy()
+        for buffer in self._buffers:
+            buffer.free()
+
+
+def _range(arena: Arena, place: Place) -> Range:
+    return arena.blocks[place.block], place.offset, place.size

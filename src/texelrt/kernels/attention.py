@@ -1,0 +1,242 @@
+"""Attention in one kernel. Scores exist a tile at a time, under a running softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from texelrt.kernels.context import Context
+from texelrt.kernels.emit import Emitter, Lane
+from texelrt.kernels.kernel import Capabilities, Kernel, moving
+from texelrt.kernels.scalars import narrow
+from texelrt.kernels.sums import Split, Sums, Units
+from texelrt.kernels.team import Team
+from texelrt.kernels.tiles import Axis, Epilogue, Loader, Tile, pack, read_floats, runs_along_depth
+from texelrt.primitives.tensor import DOT, Attention
+from texelrt.shader.ir import Memory, Value
+from texelrt.sizes.index import Index
+from texelrt.sizes.size import ceil_div
+
+_LOWEST = -3.4028234663852886e38
+
+
+@dataclass(frozen=True)
+class Blocking:
+    queries: int
+    keys: int
+    split: Split
+
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys}_by{self.split.rows}x{self.split.columns}"
+
+
+class _Axes:
+    def __init__(self, source: Attention) -> None:
+        self.batch = Axis(moving(source.variables[:-2]))
+        self.queries, self.outputs = (Axis(moving([v])) for v in source.variables[-2:])
+        self.keys, self.channels = (Axis(moving([v])) for v in source.loops)
+
+
+class _Tiles:
+    """Where each tile lies in shared memory."""
+
+    def __init__(self, source: Attention, units: Units, blocking: Blocking) -> None:
+        axes, (_, n, k) = _Axes(source), units.shape
+        channels = -(-int(axes.channels.extent) // k) * k
+        step = n * blocking.split.columns
+        outputs = -(-int(axes.outputs.extent) // step) * step
+        query, key, value, _ = source.exprs
+        queries, keys = blocking.queries, blocking.keys
+        self.size = 0
+        self.query = self._next(
+            units.tile(queries, channels, runs_along_depth(query, axes.queries, axes.channels))
+        )
+        self.key = self._next(
+            units.tile(keys, channels, runs_along_depth(key, axes.keys, axes.channels))
+        )
+        self.value = self._next(
+            units.tile(outputs, keys, runs_along_depth(value, axes.outputs, axes.keys))
+        )
+        self.scores = self._next(Tile(queries, keys, 4))
+        self.weights = self._next(units.tile(queries, keys))
+        self.result = Tile(queries, outputs, 4)  # takes the place of all the above
+        self.size = max(self.size, self.result.size)
+        self.factors = self._next(Tile(queries, n, 4))
+
+    def _next(self, tile: Tile) -> Tile:
+        self.size += tile.size
+        return tile.moved(self.size - tile.size)
+
+
+def candidates(source: Attention, capabilities: Capabilities, units: Units) -> list[Blocking]:
+    """Every blocking that fits, best first. The margin is for a team's exchange."""
+    fitting = []
+    for blocking in _blockings(units):
+        threads = units.threads(blocking.split)
+        each = blocking.keys * blocking.queries // threads
+        if threads > capabilities.invocations or threads < blocking.queries:
+            continue
+        if each < units.tile(4, 8).width or blocking.keys % units.shape[2]:
+            continue
+        if 16 * _Tiles(source, units, blocking).size + 4 * threads <= capabilities.shared_bytes:
+            fitting.append(blocking)
+    return fitting
+
+
+def _blockings(units: Units) -> Iterator[Blocking]:
+    m, n, _ = units.shape
+    if units.subgroup:
+        for down, across, wide in [
+            (4, 1, 2),
+            (2, 2, 4),
+            (2, 1, 2),
+            (1, 2, 4),
+            (1, 1, 2),
+            (4, 2, 4),
+        ]:
+            yield Blocking(down * m, wide * n, Split(down, across))
+    else:
+        for down, across in [(16, 8), (8, 8), (8, 4), (4, 4), (2, 4)]:
+            yield Blocking(down * m, across * n, Split(down, across))
+
+
+def schedule(
+    kernel: Kernel, capabilities: Capabilities, units: Units, blocking: Blocking
+) -> Context:
+    source = kernel.core
+    assert isinstance(source, Attention)
+    context = Context(capabilities, units.threads(blocking.split))
+    context.use_subgroups()
+    axes = _Axes(source)
+    blocks = ceil_div(axes.queries.extent, blocking.queries)
+    with context.workgroups(axes.batch.extent * blocks) as group:
+        outer = axes.batch.at(group // blocks)
+        first = group % blocks * blocking.queries
+        _Block(context, source, units, blocking, outer, first).run(kernel)
+    return context
+
+
+class _Block:
+    """One workgroup's queries, against all the keys."""
+
+    def __init__(
+        self,
+        context: Context,
+        source: Attention,
+        units: Units,
+        blocking: Blocking,
+        outer: Lane,
+        first: Index,
+    ) -> None:
+        self.context, self.b, self.source = context, context.b, source
+        self.units, self.blocking, self.outer, self.first = units, blocking, outer, first
+        self.axes, self.tiles = _Axes(source), _Tiles(source, units, blocking)
+        self.memory: Memory = self.b.shared("u32x4", self.tiles.size)
+        # For the softmax, a team of invocations takes each query.
+        self.team = Team(context, self.b.workgroup // blocking.queries)
+        self.row, self.member = (
+            context.thread() // self.team.count,
+            context.thread() % self.team.count,
+        )
+        self.peak = self.b.variable(self.b.const(_LOWEST, "f32"))
+        self.total = self.b.variable(self.b.const(0, "f32"))
+
+    def run(self, kernel: Kernel) -> None:
+        context, b, axes, tiles, zero = self.context, self.b, self.axes, self.tiles, Index.of(0)
+        query, key, value, _ = self.source.exprs
+        queries = Loader(context, query, self.outer, axes.queries, axes.channels, tiles.query)
+        keys = Loader(context, key, self.outer, axes.keys, axes.channels, tiles.key)
+        values = Loader(context, value, self.outer, axes.outputs, axes.keys, tiles.value)
+        queries.commit(self.memory, queries.fetch(self.first, zero), tiles.query.start)
+        keys.commit(self.memory, keys.fetch(zero, zero), tiles.key.start)
+        result = self._sums(tiles.result)
+        steps = ceil_div(axes.keys.extent, self.blocking.keys)
+        with b.loop(context.size(steps)) as counter:
+            step = context.hold(counter, steps)
+            start = step * self.blocking.keys
+            these_values = values.fetch(zero, start)
+            next_keys = keys.fetch(context.clamped(step + 1, steps) * self.blocking.keys, zero)
+            b.barrier()
+            scores = self._sums(tiles.scores)
+            scores.add_product(tiles.query, tiles.key)
+            scores.stage(0, tiles.scores)
+            b.barrier()
+            self._softmax(start)
+            values.commit(self.memory, these_values, tiles.value.start)
+            keys.commit(self.memory, next_keys, tiles.key.start)
+            b.barrier()
+            result.scale_rows(tiles.factors)
+            result.add_product(tiles.weights, tiles.value)
+        self._finish(kernel, result)
+
+    def _sums(self, tile: Tile) -> Sums:
+        return self.units.sums(
+            self.context, self.memory, tile.rows, tile.depth, self.blocking.split
+        )
+
+    def _scores(self, start: Index, columns: list[Index]) -> tuple[list[Value], list[Value]]:
+        """This invocation's scores, and which of them have a real key."""
+        context, axes = self.context, self.axes
+        query = axes.queries.at(context.clamped(self.first + self.row, axes.queries.extent))
+        keys = [start + column for column in columns]
+        lanes = [
+            {**self.outer, **query, **axes.keys.at(context.clamped(key, axes.keys.extent))}
+            for key in keys
+        ]
+        emitter = Emitter(context, lanes)
+        places = [self.tiles.scores.at(self.row, column) for column in columns[::4]]
+        emitter.values[DOT] = [x for at in places for x in read_floats(context, self.memory, at)]
+        return emitter.floats(self.source.exprs[3]), [
+            context.below(k, axes.keys.extent) for k in keys
+        ]
+
+    def _softmax(self, start: Index) -> None:
+        context, b, tile = self.context, self.b, self.tiles.weights
+        each = self.blocking.keys // self.team.count
+        columns = [self.member * each + i for i in range(each)]
+        scores, real = self._scores(start, columns)
+        before = peak = self.peak.get()
+        for score, test in zip(scores, real, strict=True):
+            peak = b.apply("max", peak, b.select(test, score, _LOWEST))
+        peak = narrow(self.team.reduce("peak", "f32", [peak])[0])
+        weights = [
+            b.select(t, b.apply("exp", s - peak), 0) for s, t in zip(scores, real, strict=True)
+        ]
+        shrink = b.apply("exp", before - peak)
+        self.peak.set(peak)
+        self.total.set(sum(weights, self.total.get() * shrink))
+        for i in range(0, each, tile.width):
+            vector = pack(context, weights[i : i + tile.width])
+            b.store(self.memory, context.index(tile.at(self.row, columns[i])), vector)
+        self._set_factor(shrink)
+
+    def _set_factor(self, factor: Value) -> None:
+        context, tile = self.context, self.tiles.factors
+        for first in range(0, tile.vectors_in_line, self.team.count):
+            vector = self.member + first
+            with self.b.when(context.below(vector, tile.vectors_in_line)):
+                at = context.index(tile.at(self.row, vector * 4))
+                self.b.store(self.memory, at, pack(context, [factor] * 4))
+
+    def _finish(self, kernel: Kernel, result: Sums) -> None:
+        context, b, tiles = self.context, self.b, self.tiles
+        total = narrow(self.team.reduce("add", "f32", [self.total.get()])[0])
+        b.barrier()
+        result.stage(0, tiles.result)
+        self._set_factor(total)
+        b.barrier()
+
+        def read(row: Index, column: Index) -> list[Value]:
+            total = read_floats(context, self.memory, tiles.factors.at(row, 0))[0]
+            scale = b.const(1, "f32") / total
+            values = [
+                x * scale for x in read_floats(context, self.memory, tiles.result.at(row, column))
+            ]
+            return (
+                [b.select(total > 0, x, 0) for x in values]
+                if self.source.zero_if_all_masked
+                else values
+            )
+
+        epilogue = Epilogue(context, kernel, self.outer, self.axes.queries, self.axes.outputs)
+        epilogue.write(tiles.result, self.first, Index.of(0), read)

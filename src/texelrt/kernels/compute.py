@@ -1,0 +1,80 @@
+"""The target for compute shaders over buffers, which Vulkan and WebGPU share."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from texelrt.kernels import attention, maps, products, rows, tilings
+from texelrt.kernels.kernel import Capabilities, Kernel, Program, address, axes_in_memory
+from texelrt.kernels.products import Product
+from texelrt.kernels.storage import Linear
+from texelrt.kernels.sums import Units
+from texelrt.primitives import types
+from texelrt.primitives.tensor import Attention, Contraction, Known, Tensor
+from texelrt.sizes.index import Index
+from texelrt.sizes.size import is_multiple
+
+Choice = products.Tiling | attention.Blocking
+
+
+class ComputeTarget:
+    cooperates = True
+
+    def __init__(self, capabilities: Capabilities, half: bool, literal_sizes: bool) -> None:
+        self.capabilities = capabilities
+        self.half = half
+        self.literal_sizes = literal_sizes
+
+    def _units(self, dtype: types.DType) -> Units:
+        return Units.best(self.capabilities, self.half or dtype == types.FLOAT16)
+
+    def has_schedule(self, tensor: Tensor, source: Contraction | Attention) -> bool:
+        if isinstance(source, Attention):
+            return bool(attention.candidates(source, self.capabilities, self._units(tensor.dtype)))
+        product = Product(source, [source.variables[axis] for axis in axes_in_memory(tensor)])
+        # A product with a vector is a reduction: tiles would be mostly padding.
+        return product.can_tile and product.rows.extent > 1 and product.columns.extent > 1
+
+    def store_given(self, tensor: Tensor, half: bool) -> None:
+        if tensor.order is None and isinstance(tensor.source, Known):
+            strides = np.abs(tensor.source.array.strides)
+            tensor.order = tuple(np.argsort(-strides, kind="stable").tolist())
+        tensor.storage = Linear(types.FLOAT16 if half else tensor.dtype)
+
+    def store_result(self, kernel: Kernel, half: bool) -> None:
+        half = half and self._writes_pairs(kernel)
+        kernel.out.storage = Linear(types.FLOAT16 if half else types.NUMPY[kernel.out.type])
+
+    def _writes_pairs(self, kernel: Kernel) -> bool:
+        """Halves go two to a word, which needs no optional feature of any device."""
+        if not kernel.variables or not isinstance(kernel.variables[-1].extent, int):
+            return False
+        last = kernel.variables[-1]
+        if isinstance(kernel.core, Attention) and last is not kernel.core.variables[-1]:
+            return False
+        rest = address(kernel.out, kernel.position).without_remainders() - Index.of(last)
+        return is_multiple(last.extent, 2) and rest.is_multiple(2) and last not in rest.free
+
+    def choices(self, kernel: Kernel) -> list[Choice]:
+        """The ways to run a kernel, the default first. Most kernels have no choice."""
+        if kernel.core is None:
+            return []
+        units = self._units(kernel.core_dtype)
+        if isinstance(kernel.core, Attention):
+            return [*attention.candidates(kernel.core, self.capabilities, units)]
+        return [
+            *tilings.candidates(Product(kernel.core, kernel.variables), self.capabilities, units)
+        ]
+
+    def schedule(self, kernel: Kernel, words: str, choice: Choice | None = None) -> list[Program]:
+        if kernel.core is None:
+            if rows.suits(kernel, self.capabilities):
+                return [rows.schedule(kernel, self.capabilities).finish(f"{words}_rows")]
+            return [maps.schedule(kernel, self.capabilities, self.literal_sizes).finish(words)]
+        units, choice = self._units(kernel.core_dtype), choice or self.choices(kernel)[0]
+        if isinstance(choice, attention.Blocking):
+            context = attention.schedule(kernel, self.capabilities, units, choice)
+        else:
+            product = Product(kernel.core, kernel.variables)
+            context = products.schedule(kernel, product, self.capabilities, units, choice)
+        return [context.finish(f"{words}_{'matrix' if units.subgroup else 'tiled'}_{choice}")]

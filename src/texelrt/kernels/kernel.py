@@ -1,0 +1,133 @@
+"""What the planner hands to a schedule, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from texelrt.primitives import expr as ex
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.tensor import Attention, Contraction, Primitive, Tensor
+from texelrt.primitives.types import FLOAT32, DType
+from texelrt.primitives.walk import Description, reads
+from texelrt.shader.ir import Shader
+from texelrt.sizes.index import Index, Var, flatten
+from texelrt.sizes.size import Dim, same
+
+# How a kernel's value reads the result of its core.
+RESULT = ex.given("result", "f32")
+
+
+@dataclass(eq=False)
+class Kernel:
+    """`out[position] = value` for every value of `variables`."""
+
+    out: Tensor
+    variables: tuple[Var, ...]  # none of extent 1; outermost first, once layouts are chosen
+    position: tuple[Index, ...]
+    value: Expr
+    # A product or attention, over the same variables, that `value` is the epilogue of.
+    core: Primitive | None = None
+    core_dtype: DType = FLOAT32
+    # The variables that share the reductions in `value`, as a row's elements share its mean.
+    columns: tuple[Var, ...] = ()
+    # All that it computes, in order, with whether each is more than a view.
+    fused: dict[Tensor, bool] = field(default_factory=dict)
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (*(self.core.exprs if self.core else ()), self.value)
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return reads(self.exprs)
+
+    def describe(self) -> Description:
+        """Kernels whose descriptions have equal lines can share a program."""
+        text = Description()
+        names = [list(map(text.name, part)) for part in (self.variables, self.columns, self.exprs)]
+        names.append([text.name(self.out), *map(text.index, self.position)])
+        if self.core:
+            names += [list(map(text.name, part)) for part in (self.core.variables, self.core.loops)]
+            zeroes = isinstance(self.core, Attention) and self.core.zero_if_all_masked
+            names.append([type(self.core).__name__, str(self.core_dtype.num), str(zeroes)])
+        text.lines.append(str(names))
+        return text
+
+
+@dataclass(eq=False)
+class Program:
+    """One dispatch."""
+
+    shader: Shader
+    # A tensor for each of the shader's bindings. None is the word that reports a failed `require`.
+    tensors: Sequence[Tensor | None]
+    uniforms: Sequence[Dim]
+    grid: tuple[Dim, Dim]
+    errors: Sequence[str] = ()  # the message for each value of that word, from 1
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What schedules may use. The defaults are the least that Vulkan promises."""
+
+    invocations: int = 128  # in a workgroup
+    shared_bytes: int = 16384
+    bindings: int = 4  # tensors that one shader can read and write
+    binding_bytes: int = 2**27
+    subgroup: int = 0  # the size of subgroups that are sure to be full and can shuffle; else 0
+    matrix: tuple[int, int, int] | None = None  # M, N and K of an f16 product with f32 sums
+    half_storage: bool = True
+    # About how many workgroups keep the device busy.
+    parallelism: int = 16
+    emulated: bool = False  # whether a CPU runs the shaders
+
+    def without(self, features: Collection[str]) -> Capabilities:
+        """What is left when the `disable` flag names these features."""
+        matrix = not {"cooperative_matrix", "subgroups", "f16"}.intersection(features)
+        return replace(
+            self,
+            subgroup=0 if "subgroups" in features else self.subgroup,
+            matrix=self.matrix if matrix else None,
+            half_storage=self.half_storage and "f16" not in features,
+        )
+
+
+class Target(Protocol):
+    """A back end as the planner sees it."""
+
+    capabilities: Capabilities
+    # Whether invocations can share work, so that a row's reductions can join its kernel.
+    cooperates: bool
+
+    def has_schedule(self, tensor: Tensor, source: Contraction | Attention) -> bool:
+        """Whether `source` can be a kernel's core. If not, the planner spells it out in maps."""
+
+    def store_given(self, tensor: Tensor, half: bool) -> None:
+        """Sets the `order` and `storage` of an input or a constant, which may be `half`."""
+
+    def store_result(self, kernel: Kernel, half: bool) -> None:
+        """Sets the `storage` of a kernel's result, which may be `half`."""
+
+    def schedule(self, kernel: Kernel, words: str) -> list[Program]: ...
+
+
+def moving(variables: Sequence[Var]) -> tuple[Var, ...]:
+    return tuple(variable for variable in variables if not same(variable.extent, 1))
+
+
+def axes_in_memory(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(range(tensor.rank)) if tensor.order is None else tensor.order
+
+
+def address(tensor: Tensor, indices: Sequence[Index]) -> Index:
+    """How many elements come before this one in memory."""
+    order = axes_in_memory(tensor)
+    return flatten([indices[axis] for axis in order], [tensor.shape[axis] for axis in order])
+
+
+def is_contiguous(load: Expr, variable: Var) -> bool:
+    """Whether a step of `variable` moves the load to the next element in memory."""
+    place = address(load.data, load.indices).without_remainders()
+    return same(place.terms.get(variable, 0), 1)

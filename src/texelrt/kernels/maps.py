@@ -1,0 +1,116 @@
+"""The schedule for any kernel whose invocations need not cooperate."""
+
+from __future__ import annotations
+
+import itertools
+
+from texelrt.kernels.context import Context
+from texelrt.kernels.emit import Emitter, lane_at
+from texelrt.kernels.kernel import Capabilities, Kernel, address, is_contiguous
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.walk import loads, nodes
+from texelrt.sizes.index import Index, Var, unflatten
+from texelrt.sizes.size import Dim, Size, ceil_div, hint, is_multiple, product
+
+_WORKGROUP = 128
+
+
+def lanes_in(extent: Dim, most: int) -> int:
+    """The widest vector that divides `extent`."""
+    return next(n for n in (8, 4, 2, 1) if n <= most and is_multiple(extent, n))
+
+
+def widest(kernel: Kernel) -> int:
+    """Enough lanes for 16-byte accesses."""
+    return 8 if any(t.storage.bits <= 16 for t in [kernel.out, *kernel.reads]) else 4
+
+
+def schedule(kernel: Kernel, capabilities: Capabilities, literal_sizes: bool) -> Context:
+    context = Context(capabilities, _WORKGROUP)
+    if _is_dense(kernel):
+        _dense(context, kernel, literal_sizes)
+    else:
+        _general(context, kernel)
+    return context
+
+
+def _is_dense(kernel: Kernel) -> bool:
+    """Whether every access is to the same place in its tensor, whatever the shape."""
+    place = address(kernel.out, kernel.position)
+    return all(
+        address(expr.data, expr.indices) == place if expr.op == "load" else _is_plain(expr)
+        for expr in nodes([kernel.value])
+    )
+
+
+def _is_plain(expr: Expr) -> bool:
+    return not any(index.terms for index in expr.indices) and expr.op not in ("require", "masked")
+
+
+def _item(context: Context, count: Dim) -> tuple[Index, Index]:
+    group = context.launch(ceil_div(count, _WORKGROUP))
+    value = group * _WORKGROUP + context.index(context.thread())
+    return context.hold(value, count), context.hold(value, count + _WORKGROUP)
+
+
+def _dense(context: Context, kernel: Kernel, literal_sizes: bool) -> None:
+    """One shader for all shapes: the last vector runs into the padding that buffers have."""
+    tensors = [kernel.out, *kernel.reads]
+    width = min(128 // tensor.storage.bits for tensor in tensors)
+    count = ceil_div(kernel.out.size, width)
+    item, unbounded = _item(context, count)
+    bound = context.size(count) if literal_sizes else context.uniform(count)
+    with context.b.when(context.index(unbounded) < bound):
+        lanes = [lane_at(kernel.variables, item * width + lane) for lane in range(width)]
+        Emitter(context, lanes).store(kernel)
+
+
+def _general(context: Context, kernel: Kernel) -> None:
+    widths = _tile(kernel)
+    counts = [ceil_div(variable.extent, widths[variable]) for variable in kernel.variables]
+    item, unbounded = _item(context, product(counts))
+    with context.b.when(context.below(unbounded, product(counts))):
+        choices = [
+            _spread(context, variable, first, count, widths[variable])
+            for variable, first, count in zip(
+                kernel.variables, unflatten(item, counts), counts, strict=True
+            )
+        ]
+        lanes = [dict(zip(kernel.variables, at, strict=True)) for at in itertools.product(*choices)]
+        emitter = Emitter(context, lanes)
+        if all(is_multiple(variable.extent, width) for variable, width in widths.items()):
+            emitter.store(kernel)
+            return
+        for step, (lane, value) in enumerate(zip(lanes, emitter(kernel.value), strict=True)):
+            last = kernel.variables[-1]
+            with context.b.when(context.below(item % counts[-1] + counts[-1] * step, last.extent)):
+                Emitter(context, [lane]).store(kernel, [value])
+
+
+def _spread(context: Context, variable: Var, first: Index, count: Dim, width: int) -> list[Index]:
+    if is_multiple(variable.extent, width):
+        return [first * width + lane for lane in range(width)]
+    # Lanes far apart, so that neighbouring invocations touch neighbouring elements.
+    return [context.clamped(first + count * lane, variable.extent) for lane in range(width)]
+
+
+def _tile(kernel: Kernel) -> dict[Var, int]:
+    """How many elements an invocation takes along each variable."""
+    widths = dict.fromkeys(kernel.variables, 1)
+    if not kernel.variables:
+        return widths
+    last = kernel.variables[-1]
+    exprs = nodes([kernel.value])
+    loops = any(expr.binds for expr in exprs)
+    widths[last] = lanes_in(last.extent, 4 if loops or len(exprs) > 200 else widest(kernel))
+    if widths[last] == 1:
+        # With no guard on the extent, the lanes still share the work of finding their row.
+        widths[last] = 4 if isinstance(last.extent, Size) and not loops else 1
+        return widths
+    largest = max(loads([kernel.value]), key=lambda load: hint(load.data.size), default=None)
+    if largest is not None and not loops and not is_contiguous(largest, last):
+        for variable in kernel.variables[:-1]:
+            if is_contiguous(largest, variable):  # a transpose: read and write whole sectors
+                widths[variable] = lanes_in(variable.extent, 8)
+                break
+    return widths

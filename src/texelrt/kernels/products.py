@@ -1,0 +1,162 @@
+"""The tiled schedule for matrix products and, as implicit products, convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from texelrt.kernels.context import Context
+from texelrt.kernels.kernel import Capabilities, Kernel, moving
+from texelrt.kernels.sums import Split, Sums, Units
+from texelrt.kernels.tiles import Axis, Epilogue, Loader, Tile, read_floats, runs_along_depth
+from texelrt.primitives.tensor import Primitive
+from texelrt.shader.ir import Memory, Value
+from texelrt.sizes.index import Index, Var, unflatten
+from texelrt.sizes.size import ceil_div, same
+
+
+class Product:
+    """A contraction as a batch of matrix products. `variables` are in the result's memory order."""
+
+    def __init__(self, source: Primitive, variables: Sequence[Var]) -> None:
+        a, b = source.exprs
+        variables = moving(variables)
+        self.a, self.b = (b, a) if variables and variables[-1] in a.free else (a, b)
+        self.batch = Axis(tuple(v for v in variables if v in self.a.free and v in self.b.free))
+        self.columns = Axis(tuple(v for v in variables if v not in self.a.free))
+        self.rows = Axis(tuple(v for v in variables if v in self.a.free and v not in self.b.free))
+        self.depth = Axis(moving(source.loops))
+        # Results are stored in vectors along the columns.
+        self.can_tile = bool(variables) and variables[-1] in self.columns.variables
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    depth: int
+    split: Split
+    # With two, the next tiles are stored while others still read these: one barrier a step.
+    buffers: int = 1
+
+    def __str__(self) -> str:
+        split = self.split
+        return (
+            f"{self.rows}x{self.columns}x{self.depth}"
+            f"_by{split.rows}x{split.columns}x{split.depth}_b{self.buffers}"
+        )
+
+    def strip(self, units: Units) -> Tile:
+        return Tile(self.split.rows * units.shape[0], self.columns, 4)
+
+    def shared_vectors(self, units: Units, product: Product) -> int:
+        a, b = self.tiles(units, product)
+        return max((a.size + b.size) * self.buffers, self.strip(units).size * self.split.depth)
+
+    def tiles(self, units: Units, product: Product) -> tuple[Tile, Tile]:
+        return (
+            units.tile(
+                self.rows, self.depth, runs_along_depth(product.a, product.rows, product.depth)
+            ),
+            units.tile(
+                self.columns,
+                self.depth,
+                runs_along_depth(product.b, product.columns, product.depth),
+            ),
+        )
+
+
+def schedule(
+    kernel: Kernel, product: Product, capabilities: Capabilities, units: Units, tiling: Tiling
+) -> Context:
+    context = Context(capabilities, units.threads(tiling.split))
+    context.b.subgroup = units.subgroup
+    memory = context.b.shared("u32x4", tiling.shared_vectors(units, product))
+    counts = [
+        product.batch.extent,
+        ceil_div(product.rows.extent, tiling.rows),
+        ceil_div(product.columns.extent, tiling.columns),
+    ]
+    with context.workgroups(counts[0] * counts[1] * counts[2]) as group:
+        batch, down, right = unflatten(group, counts)
+        outer = product.batch.at(batch)
+        corner = down * tiling.rows, right * tiling.columns
+        a, b = tiling.tiles(units, product)
+        loaders = (
+            Loader(context, product.a, outer, product.rows, product.depth, a),
+            Loader(context, product.b, outer, product.columns, product.depth, b),
+        )
+        sums = units.sums(context, memory, tiling.rows, tiling.columns, tiling.split)
+        _multiply(context, memory, sums, loaders, corner, tiling)
+        epilogue = Epilogue(context, kernel, outer, product.rows, product.columns)
+        _finish(epilogue, memory, sums, corner, tiling, tiling.strip(units))
+    return context
+
+
+def _multiply(
+    context: Context,
+    memory: Memory,
+    sums: Sums,
+    loaders: tuple[Loader, Loader],
+    corner: tuple[Index, Index],
+    tiling: Tiling,
+) -> None:
+    b, (left, right) = context.b, loaders
+    steps = ceil_div(left.depth.extent, tiling.depth)
+
+    def starts(step: Index) -> tuple[Index, Index]:
+        first = step % tiling.buffers * (left.tile.size + right.tile.size)
+        return first, first + left.tile.size
+
+    def fetch(step: Index) -> list[list[Value]]:
+        return [x.fetch(at, step * tiling.depth) for x, at in zip(loaders, corner, strict=True)]
+
+    def commit(vectors: list[list[Value]], step: Index) -> None:
+        for loader, mine, start in zip(loaders, vectors, starts(step), strict=True):
+            loader.commit(memory, mine, start)
+        b.barrier()
+
+    def add(step: Index) -> None:
+        a_start, b_start = starts(step)
+        sums.add_product(left.tile.moved(a_start), right.tile.moved(b_start))
+
+    commit(fetch(Index.of(0)), Index.of(0))
+    if not same(steps, 1):
+        with b.loop(context.size(steps), start=1) as counter:
+            step = context.hold(counter, steps)
+            vectors = fetch(step)
+            add(step + (tiling.buffers - 1))  # the buffer of the step before
+            if tiling.buffers == 1:
+                b.barrier()
+            commit(vectors, step)
+    add(Index.of(steps - 1))
+
+
+def _finish(
+    epilogue: Epilogue,
+    memory: Memory,
+    sums: Sums,
+    corner: tuple[Index, Index],
+    tiling: Tiling,
+    strip: Tile,
+) -> None:
+    """Takes the sums through shared memory a strip at a time, with one copy of the epilogue."""
+    context, b = epilogue.context, epilogue.context.b
+    strips = tiling.rows // strip.rows
+
+    def read(row: Index, column: Index) -> list[Value]:
+        at = strip.at(row, column)
+        parts = [
+            read_floats(context, memory, at + i * strip.size) for i in range(tiling.split.depth)
+        ]
+        return [sum(lane[1:], lane[0]) for lane in zip(*parts, strict=True)]
+
+    with b.loop(strips) as counter:
+        b.barrier()
+        for which in range(strips):
+            with b.when(counter.eq(which)):
+                sums.stage(which, strip)
+        b.barrier()
+        epilogue.write(
+            strip, corner[0] + context.hold(counter, strips) * strip.rows, corner[1], read
+        )

@@ -1,0 +1,153 @@
+"""Accessors: kernels load and store by logical index, and a tensor's storage finds the place.
+
+An accessor is handed all the lanes of an invocation at once. Lanes whose addresses differ by a
+small literal share one wide access, so no kernel has a separate four-wide path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Protocol, TypeAlias
+
+from texelrt.kernels import scalars
+from texelrt.kernels.context import Context
+from texelrt.kernels.kernel import address
+from texelrt.kernels.scalars import Scalar
+from texelrt.primitives import types
+from texelrt.primitives.tensor import Tensor
+from texelrt.primitives.types import DType
+from texelrt.shader.ir import Value
+from texelrt.sizes.index import Index
+from texelrt.sizes.size import Dim, ceil_div, constant_term, exact_quotient
+
+Position: TypeAlias = Sequence[Index]
+
+
+class Storage(Protocol):
+    """Its `repr` must show everything that changes the code that it makes."""
+
+    def load(
+        self, context: Context, tensor: Tensor, lanes: Sequence[Position], masks: Sequence[Value]
+    ) -> list[Scalar]:
+        """A lane whose mask is false may be out of range, and may get any value."""
+
+    def store(
+        self, context: Context, tensor: Tensor, lanes: Sequence[Position], values: Sequence[Scalar]
+    ) -> None: ...
+
+    def bytes(self, tensor: Tensor) -> Dim: ...
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A buffer of words, padded to 16 bytes. Kernels write only whole words."""
+
+    dtype: DType
+
+    def __repr__(self) -> str:
+        return f"Linear({self.dtype.type.__name__})"
+
+    @property
+    def bits(self) -> int:
+        return types.bits(self.dtype)
+
+    def bytes(self, tensor: Tensor) -> Dim:
+        return ceil_div(tensor.size, 128 // self.bits) * 16
+
+    def load(
+        self, context: Context, tensor: Tensor, lanes: Sequence[Position], masks: Sequence[Value]
+    ) -> list[Scalar]:
+        values: dict[int, Scalar] = {}
+        for start, count, members in self._runs(tensor, lanes, whole=False):
+            mask = reduce(Value.__or__, [masks[lane] for lane, _ in members])
+            if count * self.bits < 32:
+                value = self._load_alone(context, tensor, start, mask)
+                values.update((lane, value) for lane, _ in members)
+                continue
+            words = count * self.bits // 32
+            index = context.b.select(mask, _quotient(context, start, count), 0)
+            vector = context.b.load(context.buffer(tensor), index, words)
+            for lane, offset in members:
+                first, shift = divmod(offset * self.bits, 32)
+                parts = [vector[first + i] for i in range(max(1, self.bits // 32))]
+                values[lane] = decode(parts, context.b.const(shift, "u32"), self.dtype, tensor.type)
+        return [values[lane] for lane in range(len(lanes))]
+
+    def _load_alone(self, context: Context, tensor: Tensor, start: Index, mask: Value) -> Scalar:
+        """An element whose place in its word is known only to the shader."""
+        at, per_word = context.b.select(mask, context.index(start), 0), 32 // self.bits
+        word = context.b.load(context.buffer(tensor), at // per_word)
+        return decode([word], (at % per_word * self.bits).bitcast("u32"), self.dtype, tensor.type)
+
+    def store(
+        self, context: Context, tensor: Tensor, lanes: Sequence[Position], values: Sequence[Scalar]
+    ) -> None:
+        b = context.b
+        for start, count, members in self._runs(tensor, lanes, whole=True):
+            assert count * self.bits >= 32, "a kernel that writes halves must write aligned pairs"
+            by_offset = {offset: values[lane] for lane, offset in members}
+            ordered = [by_offset[offset] for offset in range(count)]
+            if self.bits == 16:
+                halves = list(map(scalars.narrow, ordered))
+                words = [b.pack_half(*halves[i : i + 2]) for i in range(0, count, 2)]
+            else:
+                words = [word for value in ordered for word in scalars.to_words(value)]
+            buffer = context.buffer(tensor, writable=True)
+            b.store(buffer, _quotient(context, start, count), b.vector(words))
+
+    def _runs(
+        self, tensor: Tensor, lanes: Sequence[Position], whole: bool
+    ) -> list[tuple[Index, int, list[tuple[int, int]]]]:
+        """Groups lanes into aligned runs: the start, the length, and each lane with its offset."""
+        groups: dict[Index, list[tuple[int, int]]] = {}
+        places: dict[tuple[Index, ...], tuple[Index, int]] = {}
+        for lane, position in enumerate(map(tuple, lanes)):
+            if position not in places:
+                place = address(tensor, position).without_remainders()
+                literal = constant_term(place.constant)
+                places[position] = place - literal, literal
+            groups.setdefault(places[position][0], []).append((lane, places[position][1]))
+        runs = []
+        for base, members in groups.items():
+            count = self._run_length(base, {offset for _, offset in members}, whole)
+            by_run: dict[int, list[tuple[int, int]]] = {}
+            for lane, offset in members:
+                by_run.setdefault(offset // count, []).append((lane, offset % count))
+            runs += [(base + run * count, count, inside) for run, inside in by_run.items()]
+        return runs
+
+    def _run_length(self, base: Index, offsets: set[int], whole: bool) -> int:
+        for bits in (128, 64, 32):
+            count = bits // self.bits
+            if count > 1 and base.is_multiple(count):
+                used = len(offsets) / (count * len({offset // count for offset in offsets}))
+                if used == 1 or (not whole and (used > 0.5 or bits == 32)):
+                    return count
+        return 1
+
+
+def _quotient(context: Context, start: Index, count: int) -> Value:
+    """`start / count`, which is whole, if only under a guard."""
+    if all(
+        exact_quotient(dim, count) is not None for dim in (*start.terms.values(), start.constant)
+    ):
+        return context.index(start // count)
+    return context.index(start) // count
+
+
+def decode(words: Sequence[Value], shift: Value, dtype: DType, type: types.Type) -> Scalar:
+    """The element of `dtype` that starts at bit `shift` of the first word."""
+    bits, word = types.bits(dtype), words[0]
+    b = word.builder
+    if bits >= 32:
+        return scalars.from_words(words, type)
+    if dtype == types.FLOAT16:
+        halves = b.unpack_half(word)
+        return b.select(shift.eq(0), halves[0], halves[1])
+    if type == "f32":
+        return (word >> shift << 16).bitcast("f32")
+    if type == "i32":
+        return (word << (b.const(32 - bits, "u32") - shift)).bitcast("i32") >> (32 - bits)
+    return scalars.from_words([word >> shift & (2**bits - 1)], type)

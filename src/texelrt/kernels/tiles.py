@@ -1,0 +1,200 @@
+"""Tiles in shared memory: filling them from expressions, and writing results out of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from texelrt.kernels.context import Context
+from texelrt.kernels.emit import Emitter, Lane, lane_at
+from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
+from texelrt.kernels.maps import lanes_in
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.walk import loads
+from texelrt.shader.ir import Memory, Value
+from texelrt.sizes.index import Index, IndexLike, Var
+from texelrt.sizes.size import Dim, hint, is_multiple, product
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Several variables that a tile treats as one, outermost first."""
+
+    variables: tuple[Var, ...]
+
+    @property
+    def extent(self) -> Dim:
+        return product(variable.extent for variable in self.variables)
+
+    def at(self, position: Index) -> dict[Var, Index]:
+        return lane_at(self.variables, position)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `depth` values in 16-byte vectors, which run along the depth or along the rows."""
+
+    rows: int
+    depth: int
+    width: int  # values in a vector: 8 halves or 4 floats
+    along_depth: bool = True
+    # Puts each invocation's four neighbouring rows far apart, which keeps its reads off one bank.
+    dealt: bool = False
+    start: IndexLike = 0
+
+    @property
+    def lines(self) -> int:
+        return self.rows if self.along_depth else self.depth
+
+    @property
+    def vectors_in_line(self) -> int:
+        return (self.depth if self.along_depth else self.rows) // self.width
+
+    @property
+    def pitch(self) -> int:
+        """Odd, so that the lines start in different banks."""
+        return self.vectors_in_line | 1
+
+    @property
+    def size(self) -> int:
+        return self.lines * self.pitch
+
+    def moved(self, start: IndexLike) -> Tile:
+        return replace(self, start=start)
+
+    def at(self, row: IndexLike, depth: IndexLike) -> Index:
+        """The vector that holds a value."""
+        row, depth = Index.of(row), Index.of(depth)
+        if not self.along_depth:
+            return depth * self.pitch + row // self.width + self.start
+        if self.dealt:
+            row = row % 4 * (self.rows // 4) + row // 4
+        return row * self.pitch + depth // self.width + self.start
+
+
+def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
+    """Which way a tile's vectors should run, to match the operand in memory."""
+    load = max(loads([expr]), key=lambda load: hint(load.data.size), default=None)
+    if load is None or not rows.variables or not is_contiguous(load, rows.variables[-1]):
+        return True
+    return bool(depth.variables) and is_contiguous(load, depth.variables[-1])
+
+
+def pack(context: Context, values: Sequence[Value]) -> Value:
+    """Eight values as halves, or four as floats, in one vector."""
+    b = context.b
+    if len(values) == 8:
+        return b.vector([b.pack_half(*values[i : i + 2]) for i in range(0, 8, 2)])
+    return b.vector([value.bitcast("u32") for value in values])
+
+
+def read_floats(context: Context, memory: Memory, index: Index) -> list[Value]:
+    vector = context.b.load(memory, context.index(index))
+    return [vector[lane].bitcast("f32") for lane in range(4)]
+
+
+class Loader:
+    """Fills tiles of one operand in two steps, so that loads can overlap other work.
+
+    Rows past the end hold anything, since their results are dropped. Depth past the end holds zero.
+    """
+
+    def __init__(
+        self, context: Context, expr: Expr, outer: Lane, rows: Axis, depth: Axis, tile: Tile
+    ) -> None:
+        self.context, self.expr, self.outer = context, expr, outer
+        self.rows, self.depth, self.tile = rows, depth, tile
+        self.count = tile.lines * tile.vectors_in_line
+        me, threads = context.thread(), context.b.workgroup
+        self.shares = [me + first for first in range(0, self.count, threads)]
+
+    def _corner(self, share: Index) -> tuple[Index, Index]:
+        share, each = self.context.clamped(share, self.count), self.tile.vectors_in_line
+        line, along = share // each, share % each * self.tile.width
+        return (line, along) if self.tile.along_depth else (along, line)
+
+    def fetch(self, first_row: Index, first_depth: Index) -> list[Value]:
+        context, tile = self.context, self.tile
+        lanes: list[Lane] = []
+        masks: list[Value] = []
+        for share in self.shares:
+            row, depth = self._corner(share)
+            rows, real_rows = self._rows(first_row + row)
+            for lane in range(tile.width):
+                step = first_depth + depth + lane * tile.along_depth
+                lanes.append({**self.outer, **rows[lane], **self.depth.at(step)})
+                masks.append(real_rows[lane] & self._within(step, self.depth.extent, tile.depth))
+        values = Emitter(context, lanes, masks).floats(self.expr)
+        values = [
+            context.b.select(mask, value, 0) for mask, value in zip(masks, values, strict=True)
+        ]
+        return [
+            pack(context, values[i : i + tile.width]) for i in range(0, len(values), tile.width)
+        ]
+
+    def _rows(self, first: Index) -> tuple[list[dict[Var, Index]], list[Value]]:
+        context, tile, extent = self.context, self.tile, self.rows.extent
+        if tile.along_depth:
+            row = first if is_multiple(extent, tile.rows) else context.clamped(first, extent)
+            return [self.rows.at(row)] * tile.width, [context.b.const(True, "bool")] * tile.width
+        rows = [first + lane for lane in range(tile.width)]
+        return [self.rows.at(row) for row in rows], [
+            self._within(r, extent, tile.rows) for r in rows
+        ]
+
+    def _within(self, index: Index, extent: Dim, tile_extent: int) -> Value:
+        if is_multiple(extent, tile_extent):
+            return self.context.b.const(True, "bool")
+        shared = lanes_in(extent, self.tile.width)  # this many lanes have one answer
+        return self.context.below(index // shared, extent // shared)
+
+    def commit(self, memory: Memory, vectors: Sequence[Value], start: IndexLike) -> None:
+        context, tile = self.context, self.tile.moved(start)
+        for share, vector in zip(self.shares, vectors, strict=True):
+            with context.b.when(context.below(share, self.count)):
+                context.b.store(memory, context.index(tile.at(*self._corner(share))), vector)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Applies a kernel's value to sums that lie in shared memory, and stores the results."""
+
+    context: Context
+    kernel: Kernel
+    outer: Lane
+    rows: Axis
+    columns: Axis
+
+    def write(
+        self,
+        tile: Tile,
+        first_row: Index,
+        first_column: Index,
+        read: Callable[[Index, Index], list[Value]],
+    ) -> None:
+        """`read(row, column)` gives four sums of the tile."""
+        context, threads = self.context, self.context.b.workgroup
+        wide = self.kernel.out.storage.bits == 16 and tile.depth % 8 == 0
+        width = 8 if wide and tile.rows * tile.depth >= 8 * threads else 4
+        each, count = tile.depth // width, tile.rows * tile.depth // width
+        passes = -(-count // threads)
+        with context.b.loop(passes, unroll=True) as counter:
+            share = context.hold(counter, passes) * threads + context.thread()
+            mine = context.clamped(share, count)
+            row, column = mine // each, mine % each * width
+            sums = [value for part in range(0, width, 4) for value in read(row, column + part)]
+            self._store(first_row + row, first_column + column, sums, context.below(share, count))
+
+    def _store(self, row: Index, column: Index, sums: list[Value], real: Value) -> None:
+        context, extent = self.context, self.columns.extent
+        width = lanes_in(extent, len(sums))
+        outer = {**self.outer, **self.rows.at(context.clamped(row, self.rows.extent))}
+        real &= context.below(row, self.rows.extent)
+        for first in range(0, len(sums), width):
+            vector = (column + first) // width
+            start = context.clamped(vector, extent // width) * width
+            emitter = Emitter(context, [outer | self.columns.at(start + i) for i in range(width)])
+            emitter.values[RESULT] = sums[first : first + width]
+            values = emitter(self.kernel.value)
+            with context.b.when(real & context.below(vector, extent // width)):
+                emitter.store(self.kernel, values)

@@ -1,0 +1,69 @@
+"""The sliding window that convolution and pooling share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from texelrt.errors import InputError, ModelError
+from texelrt.ops.table import Call
+from texelrt.primitives.compose import show
+from texelrt.sizes.index import Index
+from texelrt.sizes.size import Dim, ceil_div
+
+
+@dataclass(frozen=True)
+class Window:
+    kernel: tuple[Dim, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[Dim, ...]
+    after: tuple[Dim, ...]
+    outputs: tuple[Dim, ...]
+
+    def source(self, output: Sequence[Index], offset: Sequence[Index]) -> list[Index]:
+        """Where a tap of the window lies in the input. It may be in the padding."""
+        parts = zip(output, offset, self.strides, self.dilations, self.before, strict=True)
+        return [
+            at * stride + tap * dilation - before for at, tap, stride, dilation, before in parts
+        ]
+
+
+def per_axis(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
+    values = tuple(call.attribute(name, None) or [default] * count)
+    if len(values) != count or (default and min(values, default=1) < 1):
+        raise ModelError(f"{name} is {list(values)}, where {count} fitting values are needed")
+    return values
+
+
+def read_window(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Window:
+    rank = len(sizes)
+    if len(kernel) != rank or not rank:
+        raise InputError(f"a window of {show(kernel)} does not suit an image of {show(sizes)}")
+    strides, dilations = per_axis(call, "strides", rank, 1), per_axis(call, "dilations", rank, 1)
+    pads: list[Dim] = [*per_axis(call, "pads", 2 * rank, 0)]
+    mode, outputs = call.attribute("auto_pad", "NOTSET"), []
+    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+        reach = (kernel[axis] - 1) * dilations[axis] + 1
+        if mode in ("SAME_UPPER", "SAME_LOWER"):
+            total = max(0, (ceil_div(size, stride) - 1) * stride + reach - size)
+            pads[axis] = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            pads[rank + axis] = total - pads[axis]
+        elif mode == "VALID":
+            pads[axis] = pads[rank + axis] = 0
+        room = size + pads[axis] + pads[rank + axis] - reach
+        count = room // stride + 1
+        if call.attribute("ceil_mode", 0):
+            count = ceil_div(room, stride) + 1
+            if (count - 1) * stride >= size + pads[axis]:  # the last window would start in padding
+                count -= 1
+        if count < 0 or (count == 0 and size > 0):
+            raise InputError(f"a window of {show(kernel)} is larger than the image, {show(sizes)}")
+        outputs.append(count)
+    return Window(
+        tuple(kernel), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]), tuple(outputs)
+    )
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)

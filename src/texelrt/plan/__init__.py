@@ -1,0 +1,1 @@
+"""Turns tensors into a list of dispatches: fusion, layouts, precision and memory."""

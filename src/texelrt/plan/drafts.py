@@ -1,0 +1,171 @@
+"""A kernel while fusion is still adding to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from texelrt.kernels.kernel import RESULT, Kernel, address, axes_in_memory, moving
+from texelrt.primitives import expr as ex
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.tensor import Primitive, Tensor
+from texelrt.primitives.walk import Rewriter, children, nodes, substitute
+from texelrt.sizes.index import Index, Var, flatten, unflatten
+from texelrt.sizes.size import Dim, same
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What an expression costs."""
+
+    cost: int = 0  # operations beyond those of a view, a border or a constant factor
+    nodes: int = 0
+    depth: int = 0
+    loops: bool = False
+    checks: bool = False
+
+
+def weigh(value: Expr) -> Weight:
+    exprs = nodes([value])
+    depths: dict[Expr, int] = {}
+    for expr in exprs:
+        depths[expr] = 1 + max((depths[child] for child in children(expr)), default=0)
+    return Weight(
+        sum(not _is_free(expr) for expr in exprs),
+        len(exprs),
+        depths[value],
+        any(expr.binds for expr in exprs),
+        any(expr.op == "require" for expr in exprs),
+    )
+
+
+def _is_free(expr: Expr) -> bool:
+    if expr.op in ("mul", "masked"):
+        return any(arg.op == "const" for arg in expr.args)
+    if expr.op in ("and", "not"):
+        return all(arg.op in ("negative", "and", "not") for arg in expr.args)
+    return expr.op in ("const", "load", "index", "negative")
+
+
+@dataclass(eq=False)
+class Draft:
+    out: Tensor
+    variables: tuple[Var, ...]  # one for each axis of `out`
+    value: Expr
+    inlined: dict[Expr, Expr] = field(default_factory=dict)  # what replaces each load
+    reads: set[Tensor] = field(default_factory=set)
+    fused: dict[Tensor, bool] = field(default_factory=dict)  # with whether each does arithmetic
+    nodes: int = 0
+    checks: bool = False
+    rows: set[Var] | None = None  # what its reductions depend on, if it has any
+    core: tuple[Tensor, Primitive, Expr] | None = None  # the tensor, its primitive, and its load
+    order: tuple[int, ...] = ()  # the layout of `out` that matches the core's
+
+    @property
+    def columns(self) -> tuple[Var, ...]:
+        rows = self.rows
+        return () if rows is None else tuple(v for v in moving(self.variables) if v not in rows)
+
+    def add(self, tensor: Tensor, weight: Weight) -> None:
+        self.fused[tensor] = bool(weight.cost)
+        self.nodes += weight.nodes
+        self.checks |= weight.checks
+
+    def take_core(
+        self, tensor: Tensor, source: Primitive, load: Expr, order: tuple[int, ...]
+    ) -> None:
+        self.core, self.order = (tensor, source, load), order
+        self.fused[tensor] = True
+
+    def finish(self) -> Kernel:
+        fused = dict(sorted(self.fused.items(), key=lambda item: item[0].serial))
+        if self.core is None:
+            value = Rewriter(replace=self.inlined.get)(self.value)
+            position = tuple(map(Index.of, self.variables))
+            return Kernel(
+                self.out, moving(self.variables), position, value, columns=self.columns, fused=fused
+            )
+        tensor, source, load = self.core
+        resolve = Rewriter(replace={**self.inlined, load: RESULT}.get)
+        core = replace(source, exprs=tuple(map(resolve, source.exprs)))
+        variables = [source.variables[axis] for axis in axes_in_memory(tensor)]
+        place = flatten([Index.of(v) for v in variables], [v.extent for v in variables])
+        in_memory = unflatten(place, [self.out.shape[axis] for axis in self.order])
+        position = tuple(in_memory[self.order.index(axis)] for axis in range(self.out.rank))
+        value = substitute(resolve(self.value), self.variables, position)
+        self.out.order = self.order
+        return Kernel(self.out, moving(variables), position, value, core, tensor.dtype, fused=fused)
+
+
+@dataclass(frozen=True)
+class Use:
+    """A load, and where in a kernel it stands."""
+
+    draft: Draft
+    load: Expr
+    space: tuple[Var, ...]  # it runs once for each value of these
+    loops: frozenset[Var] = frozenset()  # the variables of the reductions around it
+    masked: bool = False
+    operand: bool = False  # a product reads it, many times over
+    exact: bool = False  # a scale or a code of quantized weights
+    depth: int = field(default=0, compare=False)
+
+    def uses_in(self, root: Expr) -> Iterator[Use]:
+        """The loads in an expression that stands where this use does."""
+        seen = set()
+        waiting = [(root, self.loops, self.masked, self.depth)]
+        while waiting:
+            expr, loops, masked, depth = waiting.pop()
+            if (expr, loops, masked) in seen:
+                continue
+            seen.add((expr, loops, masked))
+            if expr.op == "load":
+                # A load that a loop does not change is hoisted out of it.
+                extra = [v for v in loops if v not in self.space] if expr.free & loops else []
+                yield replace(
+                    self,
+                    load=expr,
+                    space=(*self.space, *extra),
+                    loops=loops,
+                    masked=masked,
+                    depth=depth,
+                )
+            for at, child in enumerate(children(expr)):
+                hidden = (expr.op == "masked" and at == 1) or expr.op == "fold"
+                waiting.append((child, loops.union(expr.binds), masked or hidden, depth + 1))
+
+
+def as_columns(value: Expr, columns: Sequence[Var]) -> Expr | None:
+    """`value` with its one reduction run over the kernel's own columns, if their sizes match.
+
+    The reduction then loads the very elements that the kernel does, so a row is read once.
+    """
+    loops = [expr for expr in nodes([value]) if expr.binds]
+    if len(loops) != 1 or loops[0].op != "reduce" or len(loops[0].binds) != len(columns):
+        return None
+    (loop,) = loops
+    if any(loop in nodes([expr.args[1]]) for expr in nodes([value]) if expr.op == "masked"):
+        return None
+    if not all(same(a.extent, b.extent) for a, b in zip(loop.binds, columns, strict=True)):
+        return None
+    body = substitute(loop.args[0], loop.binds, map(Index.of, columns))
+    return Rewriter(replace={loop: ex.reduce_over(loop.data, columns, body)}.get)(value)
+
+
+def inverse_order(load: Expr, variables: Sequence[Var]) -> tuple[int, ...] | None:
+    """The layout in which a kernel's elements lie just as those of the tensor that it loads."""
+    place = address(load.data, load.indices).without_remainders()
+    order = [axis for axis, variable in enumerate(variables) if same(variable.extent, 1)]
+    strides = dict(place.terms)
+    stride: Dim = 1
+    inward = []
+    while strides:
+        found = next((v for v in variables if same(strides.get(v, 0), stride)), None)
+        if found is None:
+            return None
+        inward.append(variables.index(found))
+        stride *= found.extent
+        del strides[found]
+    order += reversed(inward)
+    complete = len(order) == len(variables) and same(stride, load.data.size)
+    return tuple(order) if complete and same(place.constant, 0) else None

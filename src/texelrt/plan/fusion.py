@@ -1,0 +1,215 @@
+"""Decides which tensors are stored. Every other tensor is computed inside the kernels that read it.
+
+Tensors are taken from last to first, so all of a tensor's uses are known when its turn comes, in
+the variables of the kernels that make them.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from texelrt.kernels.kernel import Kernel, Target, moving
+from texelrt.plan.attention import find_attention
+from texelrt.plan.drafts import Draft, Use, Weight, as_columns, inverse_order, weigh
+from texelrt.plan.folding import Folder, foldable
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.tensor import Attention, Contraction, Fed, Map, Primitive, Tensor
+from texelrt.primitives.walk import ancestors, reads, substitute
+from texelrt.sizes.index import Index, Var
+from texelrt.sizes.size import Size, exact_quotient, hint, product
+
+_CHEAP = 16  # operations that are quicker to repeat than to store and load
+_MOST_NODES = 600
+_MOST_DEPTH = 120
+
+
+@dataclass
+class Fused:
+    kernels: list[Kernel]  # in order; their layouts are still open
+    operands: set[Tensor]  # what products multiply, and so may hold halves
+
+
+def fuse(outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool = True) -> Fused:
+    """Without `merge`, only views are inlined, which is how fusion is checked against itself."""
+    return _Fuser(outputs, target, folder, merge).run()
+
+
+class _Fuser:
+    def __init__(
+        self, outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool
+    ) -> None:
+        self.outputs, self.target, self.folder, self.merge = set(outputs), target, folder, merge
+        self.constant = foldable(ancestors(outputs)) - self.outputs
+        self.uses: dict[Tensor, dict[Use, None]] = {tensor: {} for tensor in outputs}
+        self.waiting = sorted((-tensor.serial, tensor) for tensor in self.uses)
+        self.drafts: list[Draft] = []
+        self.operands: set[Tensor] = set()
+
+    def run(self) -> Fused:
+        while self.waiting:
+            _, tensor = heapq.heappop(self.waiting)
+            self._place(tensor, list(self.uses.pop(tensor)))
+        return Fused([draft.finish() for draft in reversed(self.drafts)], self.operands)
+
+    def _note(self, expr: Expr, within: Use) -> None:
+        for use in within.uses_in(expr):
+            tensor = use.load.data
+            use.draft.reads.add(tensor)
+            if tensor not in self.uses:
+                self.uses[tensor] = {}
+                heapq.heappush(self.waiting, (-tensor.serial, tensor))
+            self.uses[tensor][use] = None
+
+    def _place(self, tensor: Tensor, uses: list[Use]) -> None:
+        if tensor in self.constant and isinstance(tensor.source, Map):
+            if tensor.order or tensor.source.value.op != "load":
+                self.folder.fold(tensor)
+        if isinstance(tensor.source, Primitive):
+            source = self._schedulable(tensor, tensor.source)
+            if isinstance(source, Map):
+                stored = self._place_map(tensor, source, uses)
+            else:
+                stored = self._place_core(tensor, source, uses)
+            if not stored:
+                return
+        if any(use.operand and not use.exact for use in uses):
+            self.operands.add(tensor)
+
+    def _schedulable(self, tensor: Tensor, source: Primitive) -> Primitive:
+        if not isinstance(source, Contraction):
+            return source
+        attention = find_attention(source) if self.merge else None
+        if attention and self._fits(attention) and self.target.has_schedule(tensor, attention):
+            if tensor.rank == 4:
+                tensor.order = (0, 2, 1, 3)  # heads side by side, as the next product reads them
+            return attention
+        return source if self.target.has_schedule(tensor, source) else source.as_map()
+
+    def _fits(self, source: Primitive) -> bool:
+        return len(reads(source.exprs)) < self.target.capabilities.bindings
+
+    def _start(self, tensor: Tensor, variables: tuple[Var, ...], value: Expr) -> Use:
+        draft = Draft(tensor, variables, value)
+        self.drafts.append(draft)
+        return Use(draft, value, moving(variables))
+
+    def _place_map(self, tensor: Tensor, source: Map, uses: list[Use]) -> bool:
+        weight, multiplies = weigh(source.value), isinstance(tensor.source, Contraction)
+        if tensor in self.outputs or not self._inlines(tensor, source, weight, uses):
+            root = self._start(tensor, source.variables, source.value)
+            root.draft.add(tensor, weight)
+            root.draft.rows = set(root.space) if weight.loops else None
+            self._note(source.value, replace(root, operand=multiplies))
+            return True
+        for use in uses:
+            draft = use.draft
+            if use.load not in draft.inlined:
+                value = substitute(source.value, source.variables, use.load.indices)
+                if weight.loops:
+                    draft.rows = set(use.load.free)
+                    shared = as_columns(value, draft.columns)
+                    value = value if shared is None else shared
+                draft.inlined[use.load] = value
+                draft.add(tensor, weight)
+            draft.reads.discard(tensor)
+            inside = replace(
+                use, operand=use.operand or multiplies, exact=use.exact or source.decodes
+            )
+            self._note(draft.inlined[use.load], inside)
+        return False
+
+    def _inlines(self, tensor: Tensor, source: Map, weight: Weight, uses: list[Use]) -> bool:
+        sources = reads(source.exprs)
+        if not all(self._has_room(use, tensor, sources, weight) for use in uses):
+            return False
+        if tensor.order and any(isinstance(other.source, Fed) for other in sources):
+            return False  # it is here to bring an input into the layout that a kernel wants
+        if source.decodes or not (weight.cost or weight.loops):
+            return True
+        if not self.merge or any(use.operand for use in uses):
+            return False
+        if len({use.draft for use in uses}) > 1:
+            return False
+        if weight.loops:
+            return self._joins_rows(tensor, source, uses)
+        distinct = {use.load: use for use in uses}.values()
+        if len(distinct) == 1 and _repeats(tensor, uses[0]) <= 1:
+            return True
+        in_window = any(
+            use.load.free & use.loops
+            and _repeats(tensor, use) > 1
+            and not use.loops <= set(use.draft.columns)
+            for use in distinct
+        )
+        return not in_window and weight.cost * len(distinct) <= _CHEAP
+
+    def _has_room(self, use: Use, tensor: Tensor, sources: list[Tensor], weight: Weight) -> bool:
+        draft = use.draft
+        bindings = len(draft.reads - {tensor} | set(sources)) + 1 + (draft.checks or weight.checks)
+        return (
+            bindings <= self.target.capabilities.bindings
+            and draft.nodes + weight.nodes <= _MOST_NODES
+            and use.depth + weight.depth <= _MOST_DEPTH
+        )
+
+    def _joins_rows(self, tensor: Tensor, source: Map, uses: list[Use]) -> bool:
+        """Whether a tensor with reductions can be computed once for each row of its one reader."""
+        draft, load = uses[0].draft, uses[0].load
+        rows = set(load.free)
+        if draft.core or any(use.load is not load or use.masked for use in uses):
+            return False
+        if not rows <= set(draft.variables) or draft.rows not in (None, rows):
+            return False
+        if hint(product(v.extent for v in rows)) > hint(tensor.size):
+            return False
+        columns = [variable for variable in moving(draft.variables) if variable not in rows]
+        if not columns:
+            return True
+        # One workgroup to a row would leave the device idle if there are few long ones.
+        idle = hint(tensor.size) < 64 and hint(product(v.extent for v in columns)) > 2**15
+        return self.target.cooperates and not idle and as_columns(source.value, columns) is not None
+
+    def _place_core(self, tensor: Tensor, source: Primitive, uses: list[Use]) -> bool:
+        order = self._as_core(tensor, source, uses)
+        if order is None:
+            whole = tensor[[Index.of(variable) for variable in source.variables]]
+            use = self._start(tensor, source.variables, whole)
+            order = tensor.order or tuple(range(tensor.rank))
+        else:
+            use = uses[0]
+            use.draft.reads.discard(tensor)
+        draft = use.draft
+        draft.take_core(tensor, source, use.load, order)
+        space = moving((*source.variables, *source.loops))
+        for at, expr in enumerate(source.exprs):
+            is_score = isinstance(source, Attention) and at == 3
+            scores = moving((*source.variables[:-1], source.loops[0]))
+            self._note(expr, Use(draft, expr, scores if is_score else space, operand=not is_score))
+        return draft.out is tensor
+
+    def _as_core(
+        self, tensor: Tensor, source: Primitive, uses: list[Use]
+    ) -> tuple[int, ...] | None:
+        """The layout in which its one reader is an epilogue of `tensor`, if it can be."""
+        if tensor in self.outputs or not self.merge:
+            return None
+        use = uses[0]
+        draft = use.draft
+        if any(u.draft is not draft or u.load is not use.load or u.masked or u.loops for u in uses):
+            return None
+        if draft.core or draft.rows is not None:
+            return None
+        if not self._has_room(use, tensor, reads(source.exprs), Weight()):
+            return None
+        return inverse_order(use.load, draft.variables)
+
+
+def _repeats(tensor: Tensor, use: Use) -> float:
+    """About how many times a use would compute each element."""
+    count = product(variable.extent for variable in use.space)
+    ratio = exact_quotient(count, tensor.size)
+    if ratio is None:
+        return hint(count) / hint(tensor.size)
+    return float("inf") if isinstance(ratio, Size) else ratio

@@ -1,0 +1,112 @@
+"""Places tensors in memory, so that those that are never alive together share it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from texelrt.plan.plan import Plan
+from texelrt.primitives.tensor import Primitive, Tensor
+
+ALIGNMENT = 256  # the most that Vulkan or WebGPU may ask of a binding's offset
+_SMALL = 2**20
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def grown(room: int, needed: int) -> int:
+    """Room grows geometrically, so that ever larger shapes seldom move anything."""
+    if needed <= room:
+        return room
+    return aligned(max(needed, room * 2 if room < _SMALL else room + room // 4))
+
+
+@dataclass(frozen=True)
+class Place:
+    block: int
+    offset: int
+    size: int
+
+    def overlaps(self, other: Place) -> bool:
+        return self.block == other.block and (
+            self.offset < other.offset + other.size and other.offset < self.offset + self.size
+        )
+
+
+def block_sizes(places: Iterable[Place]) -> list[int]:
+    ends: dict[int, int] = {}
+    for place in places:
+        ends[place.block] = max(ends.get(place.block, 0), place.offset + place.size)
+    return [ends[block] for block in range(len(ends))]
+
+
+def side_by_side(sizes: Iterable[int], block_bytes: int) -> list[Place]:
+    places: list[Place] = []
+    block = offset = 0
+    for size in map(aligned, sizes):
+        if offset and offset + size > block_bytes:
+            block, offset = block + 1, 0
+        places.append(Place(block, offset, size))
+        offset += size
+    return places
+
+
+def companions(plan: Plan) -> dict[Tensor, list[Tensor]]:
+    """For each computed tensor, the others that are alive at some time that it is."""
+    last_use = {tensor: at for at, step in enumerate(plan.steps) for tensor in step.tensors}
+    last_use |= dict.fromkeys(plan.outputs, len(plan.steps))
+    found: dict[Tensor, list[Tensor]] = {}
+    alive: list[Tensor] = []
+    for at, step in enumerate(plan.steps):
+        alive = [tensor for tensor in alive if last_use[tensor] >= at]
+        for tensor in step.tensors:
+            if isinstance(tensor.source, Primitive) and tensor not in found:
+                found[tensor] = list(alive)
+                for other in alive:
+                    found[other].append(tensor)
+                alive.append(tensor)
+    return found
+
+
+def arrange(
+    sizes: Mapping[Tensor, int], beside: Mapping[Tensor, Sequence[Tensor]], block_bytes: int
+) -> dict[Tensor, Place]:
+    """The largest first, each in the lowest gap that its companions leave."""
+    places: dict[Tensor, Place] = {}
+    for tensor in sorted(beside, key=lambda tensor: -sizes[tensor]):
+        size, block, offset = aligned(sizes[tensor]), 0, 0
+        taken = [places[other] for other in beside[tensor] if other in places]
+        for other in sorted(taken, key=lambda place: (place.block, place.offset)):
+            if other.overlaps(Place(block, offset, size)):
+                offset = other.offset + other.size
+                if offset + size > block_bytes:
+                    block, offset = block + 1, 0
+        places[tensor] = Place(block, offset, size)
+    return places
+
+
+def barriers(plan: Plan, places: Mapping[Tensor, Place]) -> list[bool]:
+    """Whether each step must wait, because it or an earlier one writes the other's memory."""
+    read: list[Place] = []
+    written: list[Place] = []
+    waits = []
+    for step in plan.steps:
+        bound = zip(step.program.tensors, step.program.shader.bindings, strict=True)
+        mine = [
+            (places[t], memory.writable) for t, memory in bound if t is not None and t in places
+        ]
+        waits.append(
+            len(written) > 64  # keeps this search linear
+            or any(
+                place.overlaps(other)
+                for place, writes in mine
+                for other in (written + read if writes else written)
+            )
+        )
+        if waits[-1]:
+            read, written = [], []
+        for place, writes in mine:
+            (written if writes else read).append(place)
+    return waits

@@ -1,0 +1,158 @@
+"""Computes maps with NumPy: shape arithmetic, whose values may be sizes, and constant folding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from texelrt.errors import InputError
+from texelrt.primitives import scalar
+from texelrt.primitives.expr import Expr, Lookup, given
+from texelrt.primitives.tensor import Map, Tensor
+from texelrt.primitives.types import NUMPY, Array, Type
+from texelrt.sizes.index import Atom, Division, Index, Var
+from texelrt.sizes.size import Size
+
+# What sizes can go through and stay symbolic. Any other op fixes their values, under a guard.
+_SYMBOLIC = ("add", "sub", "mul", "div", "min", "max", *scalar.COMPARISONS)
+_REDUCERS: dict[str, Any] = scalar.OPERATIONS | {"peak": np.fmax}
+
+
+def evaluate(source: Map, contents: Callable[[Tensor], Array]) -> Array:
+    """The elements of a map, in the type that it computes in, or as objects if any is a size."""
+    shape = tuple(int(variable.extent) for variable in source.variables)
+    grid = dict(zip(source.variables, np.indices(shape, sparse=True), strict=True))
+    value = _Evaluator(contents, grid, len(shape), np.array(True), {})(source.value)
+    return np.broadcast_to(value, shape)
+
+
+def _settled(value: Any, type: Type) -> Array:
+    array: Array = np.asarray(value)
+    if array.dtype == object and type != "f32" and any(isinstance(x, Size) for x in array.flat):
+        return array
+    return _concrete(array, type)
+
+
+def _concrete(array: Array, type: Type) -> Array:
+    if array.dtype == object:
+        array = np.array([int(x) for x in array.flat], object).reshape(array.shape)
+    return array.astype(NUMPY[type], copy=False)
+
+
+class _Evaluator:
+    def __init__(
+        self,
+        contents: Callable[[Tensor], Array],
+        grid: dict[Var, Array],
+        rank: int,
+        mask: Array,
+        known: dict[Expr, Array],
+    ) -> None:
+        self.contents, self.grid, self.rank, self.mask, self.known = (
+            contents,
+            grid,
+            rank,
+            mask,
+            known,
+        )
+        self.done = dict(known)
+
+    def __call__(self, expr: Expr) -> Array:
+        if expr not in self.done:
+            self.done[expr] = _settled(self._compute(expr), expr.type)
+        return self.done[expr]
+
+    def _compute(self, expr: Expr) -> Any:
+        match expr.op:
+            case "const":
+                return np.array(expr.constant, NUMPY[expr.type])
+            case "index":
+                return self._index(expr.indices[0])
+            case "negative":
+                return self._index(expr.indices[0]) < 0
+            case "load":
+                return self._load(expr)
+            case "select" | "masked":
+                condition = self(expr.args[0])
+                inner = self if expr.op == "select" else self._inner(mask=self.mask & condition)
+                return np.where(condition, inner(expr.args[1]), self(expr.args[2]))
+            case "require":
+                if np.any(self.mask & ~self(expr.args[0])):
+                    raise InputError(expr.data)
+                return self(expr.args[1])
+            case "reduce":
+                return self._reduce(expr)
+            case "fold":
+                return self._fold(expr)
+        return self._arithmetic(expr)
+
+    def _arithmetic(self, expr: Expr) -> Any:
+        args = [self(arg) for arg in expr.args]
+        if any(arg.dtype == object for arg in args):
+            if expr.op == "cast" and expr.type in ("i32", "i64"):
+                return args[0]
+            if expr.op in _SYMBOLIC:
+                # The extra axis keeps NumPy from unwrapping the objects.
+                return scalar.OPERATIONS[expr.op](*(a.astype(object)[..., None] for a in args))[
+                    ..., 0
+                ]
+        fixed = [_concrete(value, arg.type) for value, arg in zip(args, expr.args, strict=True)]
+        return scalar.compute(expr.op, expr.type, fixed)
+
+    def _inner(
+        self,
+        grid: dict[Var, Array] | None = None,
+        rank: int = 0,
+        mask: Array | None = None,
+        known: dict[Expr, Array] | None = None,
+    ) -> _Evaluator:
+        return _Evaluator(
+            self.contents,
+            self.grid | (grid or {}),
+            self.rank + rank,
+            self.mask if mask is None else mask,
+            self.known | (known or {}),
+        )
+
+    def _index(self, index: Index) -> Array:
+        total = np.array([index.constant])
+        for atom, factor in index.terms.items():
+            total = total + self._atom(atom)[..., None] * np.array([factor])
+        return total[..., 0]
+
+    def _atom(self, atom: Atom) -> Array:
+        if isinstance(atom, Var):
+            return self.grid[atom]
+        if isinstance(atom, Lookup):
+            return np.asarray(np.clip(_concrete(self(atom.value), "i64"), 0, int(atom.extent) - 1))
+        assert isinstance(atom, Division)
+        top, bottom = _concrete(self._index(atom.top), "i64"), int(atom.bottom)
+        return np.asarray(top % bottom if atom.remainder else top // bottom)
+
+    def _load(self, expr: Expr) -> Any:
+        array = self.contents(expr.data)
+        if [index.atom for index in expr.indices] == list(self.grid):
+            if array.shape == tuple(axis.size for axis in self.grid.values()):
+                return array
+        at = [_concrete(self._index(index), "i64") for index in expr.indices]
+        return array[tuple(np.clip(i, 0, n - 1) for i, n in zip(at, array.shape, strict=True))]
+
+    def _reduce(self, expr: Expr) -> Any:
+        shape = [int(variable.extent) for variable in expr.binds]
+        axes = np.indices((*shape, *[1] * self.rank), sparse=True)
+        value = self._inner(dict(zip(expr.binds, axes, strict=False)), len(shape))(expr.args[0])
+        value = np.broadcast_to(value, np.broadcast_shapes(value.shape, (*shape, *[1] * self.rank)))
+        flat = value.reshape(-1, *value.shape[len(shape) :], 1)
+        with np.errstate(all="ignore"):
+            return _REDUCERS[expr.data].reduce(flat, axis=0, dtype=flat.dtype)[..., 0]
+
+    def _fold(self, expr: Expr) -> Array:
+        (variable,) = expr.binds
+        count, value = _concrete(self(expr.args[0]), "i64"), self(expr.args[1])
+        for step in range(int(count.max())):
+            carry = {given("carry", expr.type, variable): value}
+            inner = self._inner({variable: np.array(step)}, 0, self.mask & (step < count), carry)
+            value = np.where(step < count, inner(expr.args[2]), value)
+        return value

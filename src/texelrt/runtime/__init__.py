@@ -1,0 +1,1 @@
+"""Sessions: they trace a graph into plans, keep them, and run them."""

@@ -1,0 +1,59 @@
+"""Finds the values of small tensors on the host, which is how shape arithmetic is resolved."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from texelrt.primitives.evaluate import evaluate
+from texelrt.primitives.tensor import Fed, Known, Map, Tensor
+from texelrt.primitives.types import Array
+from texelrt.primitives.walk import nodes, reads
+from texelrt.sizes.size import hint, product
+
+_MOST_ELEMENTS = 4096
+
+
+def contents(root: Tensor, from_feeds: bool) -> Array | None:
+    """Its elements, which may be sizes; or None if only the device can know them."""
+    steps = _steps(root, from_feeds)
+    if steps is None:
+        return None
+    fed: set[Tensor] = set()
+    values: dict[Tensor, Array] = {}
+    for tensor in steps:
+        source = tensor.source
+        if isinstance(source, Map):
+            array = evaluate(source, values.__getitem__)
+            values[tensor] = array if array.dtype == object else array.astype(tensor.dtype)
+            if fed.isdisjoint(reads(source.exprs)):
+                tensor.source = Known(values[tensor])  # the next search stops here
+            else:
+                fed.add(tensor)
+        elif isinstance(source, Fed) and source.contents:
+            values[tensor] = source.contents()
+            fed.add(tensor)
+        elif isinstance(source, Known):
+            values[tensor] = source.array
+    return np.zeros([int(dim) for dim in root.shape], root.dtype) if root.empty else values[root]
+
+
+def _steps(root: Tensor, from_feeds: bool) -> list[Tensor] | None:
+    found, waiting = {root}, [root]
+    while waiting:
+        tensor = waiting.pop()
+        source = tensor.source
+        if isinstance(source, Known) or (
+            isinstance(source, Fed) and source.contents and from_feeds
+        ):
+            continue
+        if not isinstance(source, Map) or _work(tensor, source) > _MOST_ELEMENTS:
+            return None
+        new = set(reads(source.exprs)) - found
+        found |= new
+        waiting += new
+    return sorted(found, key=lambda tensor: tensor.serial)
+
+
+def _work(tensor: Tensor, source: Map) -> int:
+    loops = (variable.extent for expr in nodes(source.exprs) for variable in expr.binds)
+    return hint(tensor.size * product(loops))

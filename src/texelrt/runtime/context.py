@@ -1,0 +1,45 @@
+"""What all the graphs of one session share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from texelrt.backends.base import Engine, Executable, Options
+from texelrt.graph.model import Node
+from texelrt.plan.folding import Folder, array_key
+from texelrt.plan.plan import Plan, make_plan
+from texelrt.primitives.tensor import Tensor
+from texelrt.runtime.host import Host
+from texelrt.sizes.size import Scope
+
+
+class Context:
+    def __init__(self, engine: Engine | None, options: Options, strict: bool, host: Host) -> None:
+        self.engine, self.options, self.strict, self.host = engine, options, strict, host
+        self.stats = options.stats
+        self.literal_sizes = not options.flags.shape_uniforms
+        self.fuses = True
+        self.announced: set[Node] = set()  # the nodes that the user was told run on the host
+        self._folder = Folder()
+        self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
+
+    def load(self, scope: Scope, outputs: Sequence[Tensor]) -> tuple[Plan, Executable]:
+        assert self.engine is not None
+        plan = make_plan(
+            scope, outputs, self.engine.target, self._folder, self.options.half, self.fuses
+        )
+        self.stats.plans_built += 1
+        return plan, self.engine.load(plan)
+
+    def fold(self, node: Node, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs a node on constants, once, so that every plan gets the same arrays."""
+        key = (
+            node,
+            *(array_key(x) if isinstance(x, np.ndarray) else id(x) for x in inputs.values()),
+        )
+        if key not in self._folded:
+            self._folded[key] = self.host.run(node, inputs), inputs
+        return self._folded[key][0]

@@ -1,0 +1,89 @@
+"""Turns a stage's inputs into symbolic tensors, and tells whether later ones suit the same plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from texelrt.errors import UnsupportedError
+from texelrt.primitives import types
+from texelrt.primitives.tensor import Fed, Known, Tensor
+from texelrt.primitives.types import Array
+from texelrt.sizes.size import Dim, Scope
+
+# What is expected of a shape: for each axis a fixed size, a name that equal axes share, or None.
+Pattern: TypeAlias = tuple[int | str | None, ...]
+
+_MOST_VALUES = 64  # in an input whose values a plan may depend on
+
+
+def _kind(value: Any) -> Any:
+    """What must be equal for two values to share a plan."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim
+    if hasattr(value, "storage"):
+        return value.dtype, len(value.shape), value.storage
+    return None
+
+
+class Feeds:
+    def __init__(self, scope: Scope, literal: bool) -> None:
+        self._scope, self._literal = scope, literal
+        self._kinds: dict[str, Any] = {}
+        # Where the symbols come from, in order: a value's shape, or else its contents.
+        self._sources: list[tuple[str, bool]] = []
+        self._exact: dict[str, bytes] = {}
+        self._named: dict[tuple[str, int], Dim] = {}
+
+    def tensor(self, name: str, value: Any, pattern: Pattern | None) -> Tensor:
+        self._kinds[name] = _kind(value)
+        if self._kinds[name] is None:
+            raise UnsupportedError("sequences, maps and optional values have no GPU form")
+        types.compute_type(value.dtype)
+        self._sources.append((name, True))
+        if pattern is None or len(pattern) != len(value.shape):
+            pattern = (None,) * len(value.shape)
+        shape = list(map(self._axis, value.shape, pattern))
+        if 0 in value.shape:
+            return Tensor(shape, value.dtype, Known(np.zeros(0, value.dtype)))
+        small = isinstance(value, np.ndarray) and value.ndim <= 1 and value.size <= _MOST_VALUES
+        reader = cache(partial(self.contents, name, value.copy(), shape)) if small else None
+        tensor = Tensor(shape, value.dtype, Fed(name, reader))
+        tensor.storage = getattr(value, "storage", None)
+        return tensor
+
+    def _axis(self, size: int, expected: int | str | None) -> Dim:
+        symbol = self._scope.symbol(size)
+        if self._literal or expected == size:
+            return int(symbol)
+        if not isinstance(expected, str):
+            return symbol
+        first = self._named.setdefault((expected, size), symbol)
+        return first if first == symbol else symbol  # always equal here; comparing makes the guard
+
+    def contents(self, name: str, value: Array, shape: list[Dim] | tuple[Dim, ...]) -> Array:
+        """An input's values: symbols for integers, and else exactly these."""
+        fixed = [int(dim) for dim in shape]
+        if value.dtype.kind not in "iu" or self._literal:
+            self._exact[name] = value.tobytes()
+            return value
+        self._sources.append((name, False))
+        return np.array([self._scope.symbol(x) for x in value.ravel().tolist()], object).reshape(
+            fixed
+        )
+
+    def symbols(self, values: Mapping[str, Any]) -> list[int] | None:
+        """The symbols' values, or None if the inputs are of other kinds than the plan's."""
+        for name, kind in self._kinds.items():
+            if _kind(values.get(name)) != kind:
+                return None
+        for name, exact in self._exact.items():
+            if values[name].tobytes() != exact:
+                return None
+        found: list[int] = []
+        for name, is_shape in self._sources:
+            found += values[name].shape if is_shape else values[name].ravel().tolist()
+        return found if len(found) == self._scope.symbols else None

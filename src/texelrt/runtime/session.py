@@ -1,0 +1,170 @@
+"""The public session."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from texelrt import backends
+from texelrt import flags as flag_table
+from texelrt.backends.base import Device, Options, Stats
+from texelrt.errors import DeviceError, InputError, OptionError, TexelError
+from texelrt.graph.load import Source, load_model
+from texelrt.graph.model import Port
+from texelrt.graph.rewrite import rewrite
+from texelrt.runtime.context import Context
+from texelrt.runtime.host import Host
+from texelrt.runtime.inputs import Inputs
+from texelrt.runtime.profile import Profile, time_stage
+from texelrt.runtime.program import Program
+from texelrt.runtime.support import check_support
+
+_MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as onnxruntime describes it."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class InferenceSession:
+    """A model on a device. Shaders are compiled at the first run."""
+
+    def __init__(
+        self,
+        model: Source,
+        backend: str = "auto",
+        device: int | str | None = None,
+        precision: str = "f32",
+        strict: bool = False,
+        **flags: object,
+    ) -> None:
+        if precision not in ("f32", "f16"):
+            cure = flag_table.suggest(str(precision), ("f32", "f16"))
+            raise OptionError(f"there is no precision {precision!r}; {cure}")
+        options = Options(flag_table.resolve(**flags), precision == "f16")
+        self._device = _chosen(backend, device, strict)
+        self._model = load_model(model)
+        self._graph = rewrite(self._model.graph)
+        self._model.graph = self._graph  # which lets go of the weights that were merged
+        self._context = Context(None, options, strict, Host(self._model.opsets))
+        check_support(self._graph, self._context, self._device.backend != "host")
+        if self._device.backend != "host":
+            module = backends.backend_module(self._device.backend)
+            self._context.engine = module.open_engine(self._device, options)
+        self._inputs = Inputs(self._graph)
+        self._outputs = tuple(port.name for port in self._graph.outputs)
+        self._programs: dict[tuple[Any, ...], Program] = {}
+        self._lock = threading.RLock()
+        self._closer = weakref.finalize(self, _close, self._context, self._programs)
+        self._closer.atexit = False  # drivers may be gone by then, and the system frees it all
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def stats(self) -> Stats:
+        """The counts as they are now."""
+        return copy.copy(self._context.stats)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self._graph.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self._graph.outputs))
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them for None. The arrays belong to the caller."""
+        with self._lock:
+            values = self._inputs.check(input_feed)
+            borrowed = set(map(id, values.values()))
+            program = self._program(output_names, values)
+            results = program.run(values, program.outputs)
+        return [_owned(result, borrowed) for result in results]
+
+    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
+        """Runs the model, and times each kernel on the device."""
+        profile = Profile()
+        with self._lock:
+            values = self._inputs.check(input_feed)
+            program = self._program(None, values)
+            program.run(
+                values, program.outputs, lambda *at: profile.kernels.extend(time_stage(*at))
+            )
+        return profile
+
+    def _program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
+        if not self._closer.alive:
+            raise TexelError("the session is closed")
+        if isinstance(output_names, str):
+            raise InputError(f"the output names are a list or None; write [{output_names!r}]")
+        stats = self._context.stats
+        stats.dispatches = stats.host_nodes = 0
+        names = tuple(output_names) if output_names else self._outputs
+        key = (names, frozenset(values) if self._graph.optional_inputs else None)
+        if key not in self._programs:
+            for name in names:
+                if name not in self._outputs:
+                    cure = flag_table.suggest(str(name), self._outputs)
+                    raise InputError(f"the model has no output {name!r}; {cure}")
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.pop(next(iter(self._programs))).close()
+            self._programs[key] = Program(self._context, self._graph, set(values), names)
+        return self._programs[key]
+
+    def close(self) -> None:
+        """Gives the device's memory back. Dropping the session does the same."""
+        with self._lock:
+            self._closer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _chosen(backend: str, wanted: int | str | None, strict: bool) -> Device:
+    device = backends.choose_device(backend, wanted)
+    if device.backend == "host" and backend == "auto":
+        reasons = "; ".join(
+            f"{n}: {why}" for n, why in backends.survey().items() if isinstance(why, str)
+        )
+        if strict:
+            raise DeviceError(f"there is no GPU, and strict forbids the host; {reasons}")
+        warnings.warn(f"there is no GPU, so the model runs on the host; {reasons}", stacklevel=3)
+    elif device.backend == "host" and strict:
+        raise OptionError("strict forbids the host back end")
+    return device
+
+
+def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:
+    while programs:
+        programs.popitem()[1].close()
+    if context.engine:
+        context.engine.close()
+
+
+def _node_arg(port: Port) -> NodeArg:
+    return NodeArg(port.name, port.type, list(port.shape or ()))
+
+
+def _owned(result: Any, borrowed: set[int]) -> Any:
+    """Copies a result that is, or may share memory with, a constant, an input or another result."""
+    if isinstance(result, np.ndarray):
+        fresh = result.base is None and result.flags.writeable and id(result) not in borrowed
+        borrowed.add(id(result))
+        return result if fresh else result.copy()
+    return [_owned(item, borrowed) for item in result] if isinstance(result, list) else result

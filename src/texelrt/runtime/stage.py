@@ -1,0 +1,131 @@
+"""A stage: the nodes that run on the device in one submit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from texelrt.backends.base import Executable
+from texelrt.errors import UnsupportedError
+from texelrt.plan.plan import Plan
+from texelrt.primitives.tensor import Fed, Known, Tensor
+from texelrt.runtime.contents import contents
+from texelrt.runtime.trace import Question, Tracer
+from texelrt.sizes.size import Scope, hint
+
+if TYPE_CHECKING:
+    from texelrt.runtime.program import Program
+
+
+class Stage:
+    def __init__(self, program: Program, start: int, values: Mapping[str, Any]) -> None:
+        tracer = Tracer(program, values)
+        self.start = self.end = start
+        self.question: str | None = None  # the name under which the next stage finds the answer
+        self.refusal: str | None = None  # why the node at `end` goes to the host
+        asked = self._trace(tracer, len(program.nodes))
+        self._copies: dict[str, str] = {}
+        self._on_host: dict[str, Callable[[Sequence[int]], Any]] = {}
+        self._outputs: dict[str, int] = {}
+        computed: dict[Tensor, int] = {}
+        for name, value in (program.results_of(tracer, self.end) | asked).items():
+            if not self._needs_no_device(name, value, tracer.scope):
+                self._outputs[name] = computed.setdefault(value, len(computed))
+            if isinstance(value, Tensor):
+                program.patterns[name] = tuple(
+                    d if isinstance(d, int) else f"{start}:{d}" for d in value.shape
+                )
+        self.plan: Plan | None = None
+        self.executable: Executable | None = None
+        self._inputs: list[str] = []
+        if computed:
+            self.plan, self.executable = program.context.load(tracer.scope, list(computed))
+            self._inputs = [t.source.name for t in self.plan.inputs if isinstance(t.source, Fed)]
+        self._count = len(computed)
+        self._feeds, self._holds = tracer.feeds, tracer.scope.checker()
+        self._last: list[int] | None = None
+        self._resident: tuple[Collection[str] | None, list[bool]] = None, []
+
+    def _trace(self, tracer: Tracer, count: int) -> dict[str, Tensor]:
+        try:
+            while self.end < count:
+                tracer.step(self.end)
+                self.end += 1
+        except Question as question:
+            self.question = question.name
+            return {question.name: question.tensor}
+        except UnsupportedError as error:
+            self.refusal = str(error)
+        return {}
+
+    def _needs_no_device(self, name: str, value: Any, scope: Scope) -> bool:
+        if not isinstance(value, Tensor):
+            self._on_host[name] = lambda symbols: _frozen(value)
+        elif isinstance(value.source, Fed):
+            self._copies[name] = value.source.name
+        elif value.empty:
+            shape = scope.function(value.shape)
+            self._on_host[name] = lambda symbols: np.zeros(shape(symbols), value.dtype)
+        elif (array := _sizes_or_constant(value)) is None:
+            return False
+        elif array.dtype == object:
+            sizes = scope.function(list(array.flat))
+            self._on_host[name] = lambda symbols: np.array(sizes(symbols), value.dtype).reshape(
+                array.shape
+            )
+        else:
+            self._on_host[name] = lambda symbols: _frozen(array)
+        return True
+
+    def match(self, values: Mapping[str, Any]) -> list[int] | None:
+        """The symbols' values, if this stage serves these inputs."""
+        symbols = self._feeds.symbols(values)
+        if symbols is None or (symbols != self._last and not self._holds(symbols)):
+            return None
+        self._last = symbols
+        return symbols
+
+    def feeds(self, values: Mapping[str, Any]) -> list[Any]:
+        return [values[name] for name in self._inputs]
+
+    def run(self, symbols: list[int], values: dict[str, Any], for_host: Collection[str]) -> None:
+        """Adds its results to `values`. Those not named in `for_host` stay on the device."""
+        if self.executable:
+            if self._resident[0] is not for_host:
+                wanted = {
+                    at
+                    for name, at in self._outputs.items()
+                    if name in for_host or name == self.question
+                }
+                self._resident = for_host, [at not in wanted for at in range(self._count)]
+            results = self.executable.run(symbols, self.feeds(values), self._resident[1])
+            for name, at in self._outputs.items():
+                values[name] = results[at]
+        for name, compute in self._on_host.items():
+            values[name] = compute(symbols)
+        for name, original in self._copies.items():
+            values[name] = values[original]
+        if self.question and not isinstance(values[self.question], np.ndarray):
+            values[self.question] = values[self.question].numpy()
+
+    def close(self) -> None:
+        if self.executable:
+            self.executable.close()
+            self.executable = None
+
+
+def _sizes_or_constant(tensor: Tensor) -> Any:
+    """The contents of a constant, or of integer shape arithmetic of a fixed length."""
+    if isinstance(tensor.source, Known):
+        return tensor.source.array
+    small = isinstance(tensor.size, int) and hint(tensor.size) <= 16 and tensor.rank <= 1
+    return contents(tensor, from_feeds=False) if small and tensor.type in ("i32", "i64") else None
+
+
+def _frozen(value: Any) -> Any:
+    """A view that cannot be written, since the same constant serves every run."""
+    if isinstance(value, np.ndarray):
+        return np.broadcast_to(value, value.shape)
+    return list(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,191 @@
+"""Lowers a graph's nodes to tensors, until one needs the host or a value from the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+import texelrt.ops  # noqa: F401  (fills the table)
+from texelrt.errors import InputError, ModelError, UnsupportedError
+from texelrt.graph.convert import function_graph
+from texelrt.graph.model import Graph, Node
+from texelrt.ops.table import OPS, Call
+from texelrt.primitives.tensor import Primitive, Tensor, constant
+from texelrt.primitives.types import Array
+from texelrt.primitives.walk import reads
+from texelrt.runtime.contents import contents
+from texelrt.runtime.feeds import Feeds
+from texelrt.runtime.host import node_reads
+from texelrt.sizes.size import Scope
+
+if TYPE_CHECKING:
+    from texelrt.runtime.program import Program
+
+
+class Question(Exception):
+    """A lowering needs the values of a tensor that only the device can compute."""
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name, self.tensor = name, tensor
+
+
+def answer_name(position: int, ordinal: int) -> str:
+    return f"\0{position}:{ordinal}"  # a model's names hold no NUL
+
+
+class Tracer:
+    def __init__(self, program: Program, values: Mapping[str, Any]) -> None:
+        self.program, self.values = program, values
+        self.scope = Scope()
+        self.feeds = Feeds(self.scope, program.context.literal_sizes)
+        # A tensor, or what the host folded, which need not have a GPU form.
+        self.results: dict[str, Any] = {}
+        self._fed: dict[str, Tensor] = {}
+        self._position = self._asked = 0
+
+    def step(self, position: int) -> None:
+        """Lowers the program's next node. Raises Question, or UnsupportedError for the host."""
+        self._position, self._asked = position, 0
+        node = self.program.nodes[position]
+        for name in node_reads(node):
+            self._prepare_constant(name)
+        self._lower_or_fold(node)
+
+    def known(self, name: str) -> Any:
+        """What a name that is not fed stands for."""
+        self._prepare_constant(name)
+        return self.results[name] if name in self.results else self.program.constants[name]
+
+    def _prepare_constant(self, name: str) -> None:
+        """Nodes that depend only on constants are lowered in whichever stage needs them."""
+        waiting = [name]
+        while waiting:
+            node = self.program.constant_nodes.get(waiting[-1])
+            if node is None or waiting[-1] in self.results:
+                waiting.pop()
+            elif more := [
+                n
+                for n in node_reads(node)
+                if n in self.program.constant_nodes and n not in self.results
+            ]:
+                waiting += more
+            else:
+                self._lower_or_fold(node, constant=True)
+
+    def _lower_or_fold(self, node: Node, constant: bool = False) -> None:
+        try:
+            outputs = self._lower(
+                node, [self.tensor(name) if name else None for name in node.inputs]
+            )
+            self.results.update((n, x) for n, x in zip(node.outputs, outputs, strict=False) if n)
+        except (UnsupportedError, Question) as error:
+            if isinstance(error, Question) and not constant:
+                raise
+            inputs = {name: self._fixed(name, constant) for name in node_reads(node)}
+            if any(value is None for value in inputs.values()) or not self.program.is_pure(node):
+                raise
+            self.results.update(self.program.context.fold(node, inputs))
+
+    def _fixed(self, name: str, constant: bool) -> Any:
+        """The value of a constant or of shape arithmetic; else None."""
+        if name not in self.results and name in self.values:
+            return None
+        value = self.known(name)
+        if not isinstance(value, Tensor):
+            return value
+        array = contents(value, from_feeds=False)
+        if array is None:
+            return self.program.constant_on_host(name) if constant else None
+        return (
+            np.array([int(x) for x in array.flat], value.dtype).reshape(array.shape)
+            if array.dtype == object
+            else array
+        )
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.results and name in self.values:
+            if name not in self._fed:
+                self._fed[name] = self.feeds.tensor(
+                    name, self.values[name], self.program.patterns.get(name)
+                )
+            return self._fed[name]
+        value = self.known(name)
+        if not isinstance(value, Tensor | np.ndarray):
+            raise UnsupportedError("sequences, maps and optional values have no GPU form")
+        return value if isinstance(value, Tensor) else constant(value)
+
+    def _lower(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        entry = OPS.get((node.domain, node.op_type))
+        if entry is None:
+            body = function_graph(node, [_type_proto(tensor) for tensor in inputs])
+            if body is None:
+                raise UnsupportedError("it has no GPU form")
+            call = Call(node, node.op_type.lower(), self)
+            outputs: Sequence[Tensor | None] = self.inline(body, inputs)
+            _credit(outputs, call, since=max((x.serial for x in inputs if x), default=-1))
+            return outputs
+        call = Call(node, entry.word, self)
+        with _blaming(node):
+            lowered = entry.lower(call, *inputs)
+        outputs = [lowered] if isinstance(lowered, Tensor) else lowered
+        for at, name in enumerate(node.outputs):
+            if name and (at >= len(outputs) or outputs[at] is None):
+                raise UnsupportedError(f"its output {at} has no GPU form")
+        _credit(outputs, call)
+        return outputs
+
+    def inline(self, graph: Graph, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Lowers a function body or a branch in place."""
+        local = {port.name: tensor for port, tensor in zip(graph.inputs, inputs, strict=False)}
+
+        def find(name: str) -> Tensor | None:
+            if not name or name in local:
+                return local.get(name) if name else None
+            return constant(graph.constants[name]) if name in graph.constants else self.tensor(name)
+
+        for node in graph.nodes:
+            local.update(
+                zip(node.outputs, self._lower(node, list(map(find, node.inputs))), strict=False)
+            )
+        return [find(port.name) for port in graph.outputs]
+
+    def contents(self, tensor: Tensor, from_data: bool) -> Array:
+        name = answer_name(self._position, self._asked)
+        self._asked += 1
+        if name in self.values:
+            return self.feeds.contents(name, self.values[name], self.tensor(name).shape)
+        array = contents(tensor, from_feeds=not from_data)
+        if array is None:
+            raise Question(name, tensor)
+        return array
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, ModelError) as error:
+        raise type(error)(f"{node.label}: {error}") from None
+
+
+def _credit(outputs: Sequence[Tensor | None], call: Call, since: int | None = None) -> None:
+    """Marks the tensors that a node made, so that kernels can name their nodes."""
+    waiting = [tensor for tensor in outputs if tensor is not None]
+    while waiting:
+        tensor = waiting.pop()
+        if isinstance(tensor.source, Primitive) and tensor.origin is not call:
+            if tensor.origin is None or (since is not None and tensor.serial > since):
+                tensor.origin = call
+                waiting += reads(tensor.source.exprs)
+
+
+def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    element = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
+    shape = [dim if isinstance(dim, int) else None for dim in tensor.shape]
+    return onnx.helper.make_tensor_type_proto(element, shape)

@@ -1,0 +1,1 @@
+"""Symbolic integers: sizes that the host evaluates, and indices that shaders evaluate."""

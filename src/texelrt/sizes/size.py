@@ -1,0 +1,346 @@
+"""Sizes that are known only at run time.
+
+A `Size` is a polynomial over symbols, with an example value. It acts like an `int`: a comparison or
+a conversion answers for the example and records a *guard*, so code that treats it as an `int` is
+right for every shape that meets the guards. Use `same` and `surely` to ask without a guard.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Dim: TypeAlias = "int | Size"
+# A product of atoms, as their sorted positions in the scope. The empty one is the constant term.
+Monomial: TypeAlias = tuple[int, ...]
+Terms: TypeAlias = dict[Monomial, int]
+
+
+@dataclass(frozen=True, eq=False)
+class _Atom:
+    """A symbol, or a quotient that a polynomial cannot express."""
+
+    hint: int
+    low: int | None  # a proven lower bound
+    source: str  # Python source that computes it
+    needs: tuple[Dim, ...] = ()
+
+
+class Scope:
+    """The symbols of one plan, and the conditions under which the plan holds."""
+
+    def __init__(self) -> None:
+        self.atoms: list[_Atom] = []
+        self.symbols = 0
+        self.guards: dict[tuple[Size, str], None] = {}
+        self.multiples: dict[Size, int] = {}
+        self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}
+        self._quotients: dict[str, Size] = {}
+
+    def symbol(self, example: int) -> Dim:
+        """The next run-time value. Symbols are positive, so any other example stays a literal."""
+        size = self._atom(_Atom(example, None, f"values[{self.symbols}]"))
+        self.symbols += 1
+        if not 0 < example < 2**31:
+            return int(size)
+        self.guards[size, "> 0"] = None
+        self.atoms[-1] = _Atom(example, 1, self.atoms[-1].source)
+        return size
+
+    def function(self, dims: Sequence[Dim]) -> Callable[[Sequence[int]], list[int]]:
+        """Compiles `dims` into a function of the symbols' values."""
+        done: set[int] = set()
+        lines = [line for dim in dims for line in self._definitions(dim, done)]
+        return _compile([*lines, f"return [{', '.join(map(str, dims))}]"])
+
+    def checker(self) -> Callable[[Sequence[int]], bool]:
+        """Compiles the guards. They run in order, so an early one protects a later division."""
+        done: set[int] = set()
+        lines = []
+        for size, test in self.guards:
+            lines += [*self._definitions(size, done), f"if not {size} {test}: return False"]
+        return _compile([*lines, "return True"])
+
+    def _definitions(self, dim: Dim, done: set[int]) -> Iterable[str]:
+        for position in sorted({position for term in _terms(dim) for position in term} - done):
+            if position not in done:
+                done.add(position)
+                for need in self.atoms[position].needs:
+                    yield from self._definitions(need, done)
+                yield f"s{position} = {self.atoms[position].source}"
+
+    def _atom(self, atom: _Atom) -> Size:
+        self.atoms.append(atom)
+        size = self.make({(len(self.atoms) - 1,): 1})
+        assert isinstance(size, Size)
+        return size
+
+    def quotient(self, top: Dim, bottom: Dim) -> Size:
+        source = f"({top}) // ({bottom})"
+        if source not in self._quotients:
+            low = _lower_bound(top)
+            if low is not None and isinstance(bottom, Size):
+                low = 0 if low >= 0 and surely(bottom - 1) else None
+            elif low is not None:
+                low //= hint(bottom)
+            atom = _Atom(hint(top) // hint(bottom), low, source, (top, bottom))
+            self._quotients[source] = self._atom(atom)
+        return self._quotients[source]
+
+    def make(self, terms: Terms) -> Dim:
+        terms = {term: factor for term, factor in terms.items() if factor}
+        if not any(terms):
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if key not in self._sizes:
+            self._sizes[key] = Size(self, dict(sorted(terms.items(), reverse=True)))
+        return self._sizes[key]
+
+
+def _compile(lines: list[str]) -> Callable[[Sequence[int]], Any]:
+    # The source holds only integers and generated names, never text from a model.
+    names: dict[str, Callable[[Sequence[int]], Any]] = {}
+    exec("def evaluate(values):\n " + "\n ".join(lines), names)
+    return names["evaluate"]
+
+
+class Size:
+    """One object for each polynomial in a scope, so identity is structural equality."""
+
+    __slots__ = ("hint", "scope", "terms")
+
+    def __init__(self, scope: Scope, terms: Terms) -> None:
+        self.scope = scope
+        self.terms = terms
+        self.hint: int = sum(
+            factor * math.prod(scope.atoms[position].hint for position in term)
+            for term, factor in terms.items()
+        )
+
+    def __repr__(self) -> str:
+        return " + ".join(
+            "*".join([str(factor)] * (factor != 1 or not term) + [f"s{at}" for at in term])
+            for term, factor in self.terms.items()
+        )
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __add__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
+        terms = dict(self.terms)
+        for term, factor in _terms(other).items():
+            terms[term] = terms.get(term, 0) + factor
+        return self.scope.make(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
+        return self.scope.make(_multiply(self.terms, _terms(other)))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __abs__(self) -> Dim:
+        return self if self >= 0 else -self
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floordiv(self.scope, self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floordiv(self.scope, other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __eq__(self, other: Any) -> bool:
+        return not (self - other) if _is_dim(other) else NotImplemented
+
+    def __bool__(self) -> bool:
+        if not (surely(self - 1) or surely(-self - 1)):
+            self.scope.guards[self, "!= 0" if self.hint else "== 0"] = None
+        return self.hint != 0
+
+    def __ge__(self, other: Dim) -> bool:
+        return _holds(self - other)
+
+    def __gt__(self, other: Dim) -> bool:
+        return _holds(self - other - 1)
+
+    def __le__(self, other: Dim) -> bool:
+        return _holds(other - self)
+
+    def __lt__(self, other: Dim) -> bool:
+        return _holds(other - self - 1)
+
+    def __index__(self) -> int:
+        self.scope.guards[self, f"== {self.hint}"] = None
+        return self.hint
+
+
+def _is_dim(value: object) -> bool:
+    return isinstance(value, int | Size)
+
+
+def _terms(dim: Dim) -> Terms:
+    return dim.terms if isinstance(dim, Size) else {(): operator.index(dim)}
+
+
+def _multiply(left: Terms, right: Terms) -> Terms:
+    terms: Terms = {}
+    for a, a_factor in left.items():
+        for b, b_factor in right.items():
+            term = tuple(sorted(a + b))
+            terms[term] = terms.get(term, 0) + a_factor * b_factor
+    return terms
+
+
+def _holds(dim: Dim) -> bool:
+    """Whether `dim >= 0`, under a guard unless the answer is proven."""
+    if isinstance(dim, int):
+        return dim >= 0
+    answer = dim.hint >= 0
+    if not surely(dim if answer else -dim - 1):
+        dim.scope.guards[dim, ">= 0" if answer else "< 0"] = None
+    return answer
+
+
+def _lower_bound(dim: Dim) -> int | None:
+    """Writes each atom as its bound plus something non-negative, and looks at the signs."""
+    if isinstance(dim, int):
+        return dim
+    shifted: Terms = {}
+    for term, factor in dim.terms.items():
+        part: Terms = {(): factor}
+        for position in term:
+            low = dim.scope.atoms[position].low
+            if low is None:
+                return None
+            part = _multiply(part, {(position,): 1, (): low})
+        for key, value in part.items():
+            shifted[key] = shifted.get(key, 0) + value
+    constant = shifted.pop((), 0)
+    return constant if all(factor >= 0 for factor in shifted.values()) else None
+
+
+def _floordiv(scope: Scope, top: Dim, bottom: Dim) -> Dim:
+    if not bottom:
+        raise ZeroDivisionError("a size is divided by zero")
+    whole = exact_quotient(top, bottom)
+    if whole is not None:
+        return whole
+    if isinstance(bottom, Size):
+        return scope.quotient(top, bottom)
+    if bottom < 0:
+        return -top // -bottom
+    terms = _terms(top)
+    outside = {term: f // bottom for term, f in terms.items() if not term or f % bottom == 0}
+    inside = {term: f - outside.get(term, 0) * bottom for term, f in terms.items()}
+    common = math.gcd(bottom, *(factor for term, factor in inside.items() if term))
+    rest = scope.make({term: factor // common for term, factor in inside.items()})
+    if isinstance(rest, int):
+        return scope.make(outside)
+    return scope.make(outside) + scope.quotient(rest, bottom // common)
+
+
+def exact_quotient(top: Dim, bottom: Dim) -> Dim | None:
+    """`top / bottom` where that is a polynomial, whatever values the symbols take."""
+    if isinstance(bottom, int):
+        if isinstance(top, int):
+            return None if top % bottom else top // bottom
+        if any(factor % bottom for factor in top.terms.values()):
+            return None
+        return top.scope.make({term: factor // bottom for term, factor in top.terms.items()})
+    lead, lead_factor = _leading(bottom)
+    result: Dim = 0
+    while not same(top, 0):
+        term, factor = _leading(top)
+        rest = list(term)
+        for position in lead:
+            if position not in rest:
+                return None
+            rest.remove(position)
+        if factor % lead_factor:
+            return None
+        step = bottom.scope.make({tuple(rest): factor // lead_factor})
+        result, top = result + step, top - step * bottom
+    return result
+
+
+def _leading(dim: Dim) -> tuple[Monomial, int]:
+    return max(_terms(dim).items(), key=lambda item: (len(item[0]), item[0]))
+
+
+def hint(dim: Dim) -> int:
+    """The example value. It records no guard, so it may steer speed but never a result."""
+    return dim.hint if isinstance(dim, Size) else dim
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are equal for every shape."""
+    return a is b or (isinstance(a, int) and isinstance(b, int) and a == b)
+
+
+def surely(dim: Dim) -> bool:
+    """Whether `dim >= 0` for every shape."""
+    low = _lower_bound(dim) if hint(dim) >= 0 else None
+    return low is not None and low >= 0
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def ceil_div(top: Dim, bottom: Dim) -> Dim:
+    return (top + bottom - 1) // bottom
+
+
+def constant_term(dim: Dim) -> int:
+    return _terms(dim).get((), 0)
+
+
+def content(dim: Dim) -> int:
+    """The largest literal that divides every term."""
+    return math.gcd(*_terms(dim).values())
+
+
+def is_multiple(dim: Dim, factor: int) -> bool:
+    """Whether `factor` divides `dim` for every shape that meets the guards so far."""
+    if content(dim) % factor == 0:
+        return True
+    if isinstance(dim, int):
+        return False
+    for size, known in dim.scope.multiples.items():
+        rest = exact_quotient(dim, size)
+        if rest is not None and content(rest) * known % factor == 0:
+            return True
+    return False
+
+
+def guard_multiple(dim: Dim, factor: int) -> bool:
+    """Whether `factor` divides `dim`, under a guard. `is_multiple` knows it afterwards."""
+    if isinstance(dim, int) or is_multiple(dim, factor):
+        return is_multiple(dim, factor)
+    if dim % factor:
+        return False
+    dim.scope.multiples[dim] = math.lcm(factor, dim.scope.multiples.get(dim, 1))
+    return True
