@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
+from texelrt.backends.listing import Listing
+from texelrt.cache import DiskCache
 from texelrt.flags import Flags
 from texelrt.kernels.kernel import Target
 from texelrt.plan.plan import Plan
@@ -44,6 +47,14 @@ class Options:
     flags: Flags
     half: bool
     stats: Stats = field(default_factory=Stats)
+
+    @cached_property
+    def listing(self) -> Listing:
+        return Listing(self.flags.print_shader)
+
+    @cached_property
+    def cache(self) -> DiskCache:
+        return DiskCache(self.flags.cache_dir)
 
 
 class DeviceArray(Protocol):

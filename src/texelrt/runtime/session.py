@@ -6,7 +6,7 @@ import copy
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,11 +19,13 @@ from texelrt.errors import DeviceError, InputError, OptionError, TexelError
 from texelrt.graph.load import Source, load_model
 from texelrt.graph.model import Port
 from texelrt.graph.rewrite import rewrite
+from texelrt.runtime import warmup
 from texelrt.runtime.context import Context
 from texelrt.runtime.host import Host
 from texelrt.runtime.inputs import Inputs
 from texelrt.runtime.profile import Profile, time_stage
 from texelrt.runtime.program import Program
+from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import check_support
 
 _MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
@@ -63,7 +65,7 @@ class InferenceSession:
         if self._device.backend != "host":
             module = backends.backend_module(self._device.backend)
             self._context.engine = module.open_engine(self._device, options)
-        self._inputs = Inputs(self._graph)
+        self._inputs, self._listing = Inputs(self._graph), options.listing
         self._outputs = tuple(port.name for port in self._graph.outputs)
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._lock = threading.RLock()
@@ -92,18 +94,39 @@ class InferenceSession:
             borrowed = set(map(id, values.values()))
             program = self._program(output_names, values)
             results = program.run(values, program.outputs)
+            if self._listing.unmatched:
+                self._listing.hint()
         return [_owned(result, borrowed) for result in results]
+
+    def warmup(self, *shapes: Mapping[str, Any]) -> None:
+        """Compiles for each set of inputs, given by their shapes or by arrays, and runs nothing.
+
+        An input of a fixed shape may be left out. What comes after a node that needs the host, or
+        the values of a tensor, is compiled when it first runs.
+        """
+        with self._lock:
+            for given in shapes or ({},):
+                values = self._inputs.check(warmup.placeholders(self._graph, given))
+                program = self._program(None, values)
+                if self._context.engine:
+                    program.stage(0, None, values)
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Runs the model, and times each kernel on the device."""
         profile = Profile()
+        self._watch(input_feed, lambda *at: profile.kernels.extend(time_stage(*at)))
+        return profile
+
+    def _watch(
+        self,
+        input_feed: Mapping[str, Any],
+        watch: Callable[[Stage, list[int], Mapping[str, Any]], None],
+    ) -> None:
+        """Runs the model, and shows each stage to `watch` first."""
         with self._lock:
             values = self._inputs.check(input_feed)
             program = self._program(None, values)
-            program.run(
-                values, program.outputs, lambda *at: profile.kernels.extend(time_stage(*at))
-            )
-        return profile
+            program.run(values, program.outputs, watch)
 
     def _program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
         if not self._closer.alive:
