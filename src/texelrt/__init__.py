@@ -16,6 +16,7 @@ from texelrt.errors import (
 if TYPE_CHECKING:
     from texelrt.backends import devices
     from texelrt.runtime.session import InferenceSession
+    from texelrt.runtime.tensor import Tensor
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "OptionError",
+    "Tensor",
     "TexelError",
     "UnsupportedError",
     "__version__",
@@ -35,6 +37,7 @@ __all__ = [
 # Imported on first use, so that `import texelrt` loads no driver and no onnx.
 _LAZY = {
     "InferenceSession": "texelrt.runtime.session",
+    "Tensor": "texelrt.runtime.tensor",
     "devices": "texelrt.backends",
 }
 

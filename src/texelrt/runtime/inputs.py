@@ -11,10 +11,12 @@ from texelrt import limits
 from texelrt.errors import InputError
 from texelrt.flags import suggest
 from texelrt.graph.model import Graph, Port
+from texelrt.runtime.tensor import Place, Tensor, unwrap
 
 
 class Inputs:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, place: Place) -> None:
+        self._place = place
         self._required = {port.name for port in graph.inputs}
         self._ports = {port.name: port for port in graph.inputs + graph.optional_inputs}
         self._accepted: dict[str, tuple[int, ...]] = {}  # the last shape that passed
@@ -30,7 +32,9 @@ class Inputs:
         for name, value in feeds.items():
             port = self._ports[name]
             if port.dtype is not None:
-                if type(value) is not np.ndarray or value.dtype != port.dtype:
+                if type(value) is Tensor and value.dtype == port.dtype:
+                    value = unwrap(value, self._place)
+                elif type(value) is not np.ndarray or value.dtype != port.dtype:
                     value = _converted(port, value)
                 if value.shape != self._accepted.get(name):
                     _check_shape(port, value.shape)

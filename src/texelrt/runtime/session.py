@@ -6,7 +6,7 @@ import copy
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -27,6 +27,7 @@ from texelrt.runtime.profile import Profile, time_stage
 from texelrt.runtime.program import Program
 from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import check_support
+from texelrt.runtime.tensor import Place, wrap
 
 _MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
 
@@ -65,7 +66,9 @@ class InferenceSession:
         if self._device.backend != "host":
             module = backends.backend_module(self._device.backend)
             self._context.engine = module.open_engine(self._device, options)
-        self._inputs, self._listing = Inputs(self._graph), options.listing
+        self._place = Place(self._device, options.flags)
+        self._inputs, self._listing = Inputs(self._graph, self._place), options.listing
+        self._for_host: tuple[object, frozenset[str]] = None, frozenset()
         self._outputs = tuple(port.name for port in self._graph.outputs)
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._lock = threading.RLock()
@@ -87,16 +90,33 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return list(map(_node_arg, self._graph.outputs))
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """The named outputs, or all of them for None. The arrays belong to the caller."""
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        on_device: bool | Collection[str] = False,
+    ) -> list[Any]:
+        """The named outputs, or all of them for None. The arrays belong to the caller.
+
+        Feeds may be tensors. The outputs named in `on_device`, or all for True, come as tensors.
+        """
         with self._lock:
             values = self._inputs.check(input_feed)
             borrowed = set(map(id, values.values()))
             program = self._program(output_names, values)
-            results = program.run(values, program.outputs)
+            for_host = self._wanted_on_host(on_device) if on_device else program.outputs
+            results = program.run(values, for_host)
             if self._listing.unmatched:
                 self._listing.hint()
-        return [_owned(result, borrowed) for result in results]
+        if not on_device:
+            return [_owned(result, borrowed) for result in results]
+        return [
+            _owned(result, borrowed)
+            if name in for_host or not hasattr(result, "shape")
+            else wrap(_owned(result, borrowed), self._place)
+            for name, result in zip(program.outputs, results, strict=True)
+        ]
 
     def warmup(self, *shapes: Mapping[str, Any]) -> None:
         """Compiles for each set of inputs, given by their shapes or by arrays, and runs nothing.
@@ -128,6 +148,22 @@ class InferenceSession:
             program = self._program(None, values)
             program.run(values, program.outputs, watch)
 
+    def _wanted_on_host(self, on_device: bool | Collection[str]) -> frozenset[str]:
+        """The same object for the same request, by which stages know that nothing changed."""
+        if isinstance(on_device, str) or not isinstance(on_device, bool | Collection):
+            raise InputError(f"on_device is True or a list of output names, not {on_device!r}")
+        names = self._outputs if isinstance(on_device, bool) else tuple(on_device)
+        if names != self._for_host[0]:
+            self._check_outputs(names)
+            self._for_host = names, frozenset(self._outputs).difference(names)
+        return self._for_host[1]
+
+    def _check_outputs(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self._outputs:
+                cure = flag_table.suggest(str(name), self._outputs)
+                raise InputError(f"the model has no output {name!r}; {cure}")
+
     def _program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
         if not self._closer.alive:
             raise TexelError("the session is closed")
@@ -138,10 +174,7 @@ class InferenceSession:
         names = tuple(output_names) if output_names else self._outputs
         key = (names, frozenset(values) if self._graph.optional_inputs else None)
         if key not in self._programs:
-            for name in names:
-                if name not in self._outputs:
-                    cure = flag_table.suggest(str(name), self._outputs)
-                    raise InputError(f"the model has no output {name!r}; {cure}")
+            self._check_outputs(names)
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.pop(next(iter(self._programs))).close()
             self._programs[key] = Program(self._context, self._graph, set(values), names)
