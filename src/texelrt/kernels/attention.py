@@ -238,5 +238,5 @@ class _Block:
                 else values
             )
 
-        epilogue = Epilogue(context, kernel, self.outer, self.axes.queries, self.axes.outputs)
-        epilogue.write(tiles.result, self.first, Index.of(0), read)
+        axes, corner = (self.axes.queries, self.axes.outputs), (self.first, Index.of(0))
+        Epilogue(context, kernel, self.outer, axes, tiles.result, corner).write(read)

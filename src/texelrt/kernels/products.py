@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from texelrt.kernels.context import Context
+from texelrt.kernels.emit import Lane
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
 from texelrt.kernels.sums import Split, Sums, Units
 from texelrt.kernels.tiles import Axis, Epilogue, Loader, Tile, read_floats, runs_along_depth
@@ -88,8 +89,7 @@ def schedule(
         )
         sums = units.sums(context, memory, tiling.rows, tiling.columns, tiling.split)
         _multiply(context, memory, sums, loaders, corner, tiling)
-        epilogue = Epilogue(context, kernel, outer, product.rows, product.columns)
-        _finish(epilogue, memory, sums, corner, tiling, tiling.strip(units))
+        _finish(context, kernel, product, outer, memory, sums, corner, tiling, tiling.strip(units))
     return context
 
 
@@ -133,7 +133,10 @@ def _multiply(
 
 
 def _finish(
-    epilogue: Epilogue,
+    context: Context,
+    kernel: Kernel,
+    product: Product,
+    outer: Lane,
     memory: Memory,
     sums: Sums,
     corner: tuple[Index, Index],
@@ -141,8 +144,7 @@ def _finish(
     strip: Tile,
 ) -> None:
     """Takes the sums through shared memory a strip at a time, with one copy of the epilogue."""
-    context, b = epilogue.context, epilogue.context.b
-    strips = tiling.rows // strip.rows
+    b, strips = context.b, tiling.rows // strip.rows
 
     def read(row: Index, column: Index) -> list[Value]:
         at = strip.at(row, column)
@@ -152,11 +154,11 @@ def _finish(
         return [sum(lane[1:], lane[0]) for lane in zip(*parts, strict=True)]
 
     with b.loop(strips) as counter:
+        at = corner[0] + context.hold(counter, strips) * strip.rows, corner[1]
+        epilogue = Epilogue(context, kernel, outer, (product.rows, product.columns), strip, at)
         b.barrier()
         for which in range(strips):
             with b.when(counter.eq(which)):
                 sums.stage(which, strip)
         b.barrier()
-        epilogue.write(
-            strip, corner[0] + context.hold(counter, strips) * strip.rows, corner[1], read
-        )
+        epilogue.write(read)

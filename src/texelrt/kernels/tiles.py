@@ -10,7 +10,7 @@ from texelrt.kernels.emit import Emitter, Lane, lane_at
 from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.walk import loads
+from texelrt.primitives.walk import children, loads, nodes
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, IndexLike, Var
 from texelrt.sizes.size import Dim, hint, is_multiple, product
@@ -156,45 +156,74 @@ class Loader:
 
 
 @dataclass(frozen=True)
+class _Piece:
+    """Neighbouring results of one invocation, which one access stores."""
+
+    emitter: Emitter
+    real: Value
+
+
 class Epilogue:
-    """Applies a kernel's value to sums that lie in shared memory, and stores the results."""
+    """Applies a kernel's value to a tile of sums in shared memory, and stores the results.
 
-    context: Context
-    kernel: Kernel
-    outer: Lane
-    rows: Axis
-    columns: Axis
+    Making it starts the loads of biases and residuals, so they arrive while the sums are staged.
+    """
 
-    def write(
+    def __init__(
         self,
+        context: Context,
+        kernel: Kernel,
+        outer: Lane,
+        axes: tuple[Axis, Axis],
         tile: Tile,
-        first_row: Index,
-        first_column: Index,
-        read: Callable[[Index, Index], list[Value]],
+        corner: tuple[Index, Index],
     ) -> None:
-        """`read(row, column)` gives four sums of the tile."""
-        context, threads = self.context, self.context.b.workgroup
-        wide = self.kernel.out.storage.bits == 16 and tile.depth % 8 == 0
-        width = 8 if wide and tile.rows * tile.depth >= 8 * threads else 4
-        each, count = tile.depth // width, tile.rows * tile.depth // width
-        passes = -(-count // threads)
-        with context.b.loop(passes, unroll=True) as counter:
-            share = context.hold(counter, passes) * threads + context.thread()
+        self.context, self.kernel, self.outer = context, kernel, outer
+        self.rows, self.columns = axes
+        threads = context.b.workgroup
+        wide = kernel.out.storage.bits == 16 and tile.depth % 8 == 0
+        self.width = 8 if wide and tile.rows * tile.depth >= 8 * threads else 4
+        each, count = tile.depth // self.width, tile.rows * tile.depth // self.width
+        self.shares: list[tuple[Index, Index, list[_Piece]]] = []
+        for first in range(0, count, threads):
+            share = context.thread() + first
             mine = context.clamped(share, count)
-            row, column = mine // each, mine % each * width
-            sums = [value for part in range(0, width, 4) for value in read(row, column + part)]
-            self._store(first_row + row, first_column + column, sums, context.below(share, count))
+            row, column = mine // each, mine % each * self.width
+            real = context.below(share, count)
+            self.shares.append(
+                (row, column, self._start(corner[0] + row, corner[1] + column, real))
+            )
 
-    def _store(self, row: Index, column: Index, sums: list[Value], real: Value) -> None:
+    def _start(self, row: Index, column: Index, real: Value) -> list[_Piece]:
         context, extent = self.context, self.columns.extent
-        width = lanes_in(extent, len(sums))
+        width = lanes_in(extent, self.width)
         outer = {**self.outer, **self.rows.at(context.clamped(row, self.rows.extent))}
         real &= context.below(row, self.rows.extent)
-        for first in range(0, len(sums), width):
+        pieces = []
+        for first in range(0, self.width, width):
             vector = (column + first) // width
             start = context.clamped(vector, extent // width) * width
             emitter = Emitter(context, [outer | self.columns.at(start + i) for i in range(width)])
-            emitter.values[RESULT] = sums[first : first + width]
-            values = emitter(self.kernel.value)
-            with context.b.when(real & context.below(vector, extent // width)):
-                emitter.store(self.kernel, values)
+            for load in _plain_loads(self.kernel.value):
+                emitter(load)
+            pieces.append(_Piece(emitter, real & context.below(vector, extent // width)))
+        return pieces
+
+    def write(self, read: Callable[[Index, Index], list[Value]]) -> None:
+        """`read(row, column)` gives four sums of the tile."""
+        for row, column, pieces in self.shares:
+            sums = [x for part in range(0, self.width, 4) for x in read(row, column + part)]
+            width = self.width // len(pieces)
+            for at, piece in enumerate(pieces):
+                piece.emitter.values[RESULT] = sums[at * width : (at + 1) * width]
+                values = piece.emitter(self.kernel.value)
+                with self.context.b.when(piece.real):
+                    piece.emitter.store(self.kernel, values)
+
+
+def _plain_loads(value: Expr) -> list[Expr]:
+    """The loads that need no mask and no result."""
+    exprs = nodes([value])
+    if any(expr.op == "masked" or expr.binds for expr in exprs):
+        return []
+    return [expr for expr in exprs if expr.op == "load" and next(children(expr), None) is None]

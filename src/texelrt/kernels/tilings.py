@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,12 +32,29 @@ def candidates(product: Product, capabilities: Capabilities, units: Units) -> li
     return sorted(fitting, key=lambda t: _cost(t, units, capabilities, batch, *sizes))
 
 
-def _fitting(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
+@functools.cache
+def _fitting(capabilities: Capabilities, units: Units) -> list[Tiling]:
+    return list(_enumerate(capabilities, units))
+
+
+def _enumerate(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
     m, n, k = units.shape
     splits = _MATRIX_SPLITS if units.subgroup else _REGISTER_SPLITS
-    shapes = [(1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (4, 4)]
+    shapes = [
+        (1, 1),
+        (1, 2),
+        (2, 1),
+        (2, 2),
+        (2, 4),
+        (4, 2),
+        (4, 4),
+        (2, 3),
+        (3, 2),
+        (4, 3),
+        (3, 4),
+    ]
     for split, (down, across), steps in itertools.product(
-        splits, shapes[: 7 if units.subgroup else 4], (1, 2, 4)
+        splits, shapes[: 11 if units.subgroup else 4], (1, 2, 4, 8)
     ):
         if units.threads(split) > min(256, capabilities.invocations) and split.workers > 1:
             continue
@@ -50,7 +68,7 @@ def _fitting(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
             / units.threads(split)
         )
         # A CPU's compiler takes seconds over a long kernel, and gains nothing from it.
-        if loads > 8 or (
+        if loads > 12 or (
             capabilities.emulated and (down * across * steps > 4 or loads > 4 or split.depth > 1)
         ):
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -34,6 +35,8 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
 _FOREVER = 2**64 - 1
+_NOT_READY = 1
+_POLL_SECONDS = 0.005
 
 _opened: dict[int, Gpu] = {}
 _opening = threading.Lock()
@@ -220,9 +223,19 @@ class Queue:
         with gpu.queue_lock:
             check(lib.vkQueueSubmit(gpu.queue, 1, self._submit, self._fence[0]), "vkQueueSubmit")
         try:
-            check(lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER), "vkWaitForFences")
+            self._poll()
         finally:
+            result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)
             lib.vkResetFences(gpu.handle, 1, self._fence)
+        check(result, "vkWaitForFences")
+
+    def _poll(self) -> None:
+        """Waking from a sleep costs tens of microseconds, which is much of a short run."""
+        if self.gpu.physical.kind != "software":
+            status, device, fence = lib.vkGetFenceStatus, self.gpu.handle, self._fence[0]
+            until = time.perf_counter() + _POLL_SECONDS
+            while status(device, fence) == _NOT_READY and time.perf_counter() < until:
+                pass
 
     def close(self) -> None:
         lib.vkDestroyFence(self.gpu.handle, self._fence[0], NULL)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_WARM_UP_SECONDS = 0.03
 
 
 @dataclass
@@ -266,6 +268,10 @@ class Replay:
         flags, runs = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT, []
         try:
             self._record(commands, pool)
+            # An idle GPU takes a while to raise its clock.
+            until = time.perf_counter() + _WARM_UP_SECONDS
+            while time.perf_counter() < until and gpu.physical.kind != "software":
+                self._queue.run([commands])
             for _ in range(1 if gpu.physical.kind == "software" else 7):
                 self._queue.run([commands])
                 check(
