@@ -43,7 +43,8 @@ class ComputeTarget:
 
     def store_result(self, kernel: Kernel, half: bool) -> None:
         half = half and self._writes_pairs(kernel)
-        kernel.out.storage = Linear(types.FLOAT16 if half else types.NUMPY[kernel.out.type])
+        word = types.NUMPY["u32" if kernel.out.type == "bool" else kernel.out.type]
+        kernel.out.storage = Linear(types.FLOAT16 if half else word)
 
     def _writes_pairs(self, kernel: Kernel) -> bool:
         """Halves go two to a word, which needs no optional feature of any device."""

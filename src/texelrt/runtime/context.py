@@ -23,6 +23,7 @@ class Context:
         self.literal_sizes = not options.flags.shape_uniforms
         self.fuses = True
         self.announced: set[Node] = set()  # the nodes that the user was told run on the host
+        self.unannounced: dict[Node, str] = {}  # those that this run found, with the reasons
         self._folder = Folder()
         self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
 

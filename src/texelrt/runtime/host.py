@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,23 @@ import onnx
 from texelrt.errors import InputError, UnsupportedError
 from texelrt.graph.convert import node_proto
 from texelrt.graph.model import Node
+from texelrt.primitives.types import DType
 
 
 def node_reads(node: Node) -> list[str]:
     return list(dict.fromkeys(name for name in (*node.inputs, *node.captures) if name))
+
+
+def on_host(value: Any) -> Any:
+    return value.numpy() if hasattr(value, "storage") else value
+
+
+def type_proto(dtype: DType | None = None, shape: Sequence[object] = ()) -> onnx.TypeProto:
+    if dtype is None:
+        return onnx.TypeProto()
+    element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    dims = [dim if isinstance(dim, int) else None for dim in shape]
+    return onnx.helper.make_tensor_type_proto(element, dims)
 
 
 class Host:

@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from texelrt.errors import UnsupportedError
 from texelrt.graph.model import Graph, Node
 from texelrt.runtime.context import Context
+from texelrt.runtime.control import is_control, run_nested
 from texelrt.runtime.feeds import Pattern
-from texelrt.runtime.host import node_reads
+from texelrt.runtime.host import node_reads, on_host
 from texelrt.runtime.stage import Stage
+from texelrt.runtime.support import announce, note_hosted
 from texelrt.runtime.trace import Tracer
 
 _MOST_STAGES = 24  # kept for each place where a stage starts
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
-
-def on_host(value: Any) -> Any:
-    return value.numpy() if hasattr(value, "storage") else value
+Watch: TypeAlias = Callable[[Stage, list[int], Mapping[str, Any]], None]
 
 
 class Program:
     """The nodes of a graph that `outputs` need, given values for the names in `fed`."""
 
     def __init__(
-        self, context: Context, graph: Graph, fed: Collection[str], outputs: Sequence[str]
+        self,
+        context: Context,
+        graph: Graph,
+        fed: Collection[str],
+        outputs: Sequence[str],
+        outer: Program | None = None,
+        captures: Collection[str] = (),
     ) -> None:
-        self.context, self.outputs = context, list(outputs)
+        self.context, self.outputs, self.outer = context, list(outputs), outer
+        self.inputs = [port.name for port in graph.inputs]
+        self.inherited = {name for name in captures if outer and outer.is_constant(name)}
         self.constants = {name: x for name, x in graph.constants.items() if name not in fed}
         self.constant_nodes: dict[str, Node] = {}
         self.nodes: list[Node] = []
         for node in _needed(graph, outputs):
-            fixed = all(n in self.constants or n in self.constant_nodes for n in node_reads(node))
+            fixed = all(map(self.is_constant, node_reads(node)))
             if fixed and self.is_pure(node):
                 self.constant_nodes.update((name, node) for name in node.outputs if name)
             else:
@@ -43,15 +49,44 @@ class Program:
             for port in graph.inputs + graph.optional_inputs
             if port.shape is not None
         }
+        if outer:
+            self.expect(captures, captures)
         self._last_use = {
             name: at for at, node in enumerate(self.nodes) for name in node_reads(node)
         }
         self._last_use |= dict.fromkeys(outputs, len(self.nodes))
+        self._dying: list[list[str]] = [[] for _ in range(len(self.nodes) + 1)]
+        for name, at in self._last_use.items():
+            self._dying[at].append(name)
+        self._children: dict[Hashable, Program] = {}
+        self._watch: Watch | None = None
         self._stages: dict[tuple[int, str | None], list[Stage]] = {}
         self._host_constants: dict[str, Any] = {}
 
+    def is_constant(self, name: str) -> bool:
+        return name in self.constants or name in self.constant_nodes or name in self.inherited
+
     def is_pure(self, node: Node) -> bool:
-        return not node.op_type.startswith(_RANDOM)
+        """Whether it may be folded. The bodies of branches and loops are judged on their own."""
+        return not node.op_type.startswith(_RANDOM) and not is_control(node)
+
+    def child(
+        self, key: Hashable, make: Callable[[], Graph], captures: Collection[str] = ()
+    ) -> Program:
+        """The program of a graph inside this one. It is kept, and its plans with it."""
+        if key not in self._children:
+            graph = make()
+            outputs = [port.name for port in graph.outputs]
+            self._children[key] = Program(self.context, graph, (), outputs, self, captures)
+        self._children[key]._watch = self._watch
+        return self._children[key]
+
+    def expect(self, names: Collection[str], sources: Collection[str]) -> None:
+        """Takes over what the outer program knows of the shapes of `sources`."""
+        known = self.outer.patterns if self.outer else {}
+        for name, source in zip(names, sources, strict=True):
+            if source in known:
+                self.patterns.setdefault(name, known[source])
 
     def results_of(self, tracer: Tracer, end: int) -> dict[str, Any]:
         """What a stage that stops before the node at `end` must leave for the rest."""
@@ -61,52 +96,58 @@ class Program:
             if self._last_use.get(name, -1) >= end and name not in self.constant_nodes
         }
         if end == len(self.nodes):
-            fixed = (n for n in self.outputs if n in self.constants or n in self.constant_nodes)
+            fixed = filter(self.is_constant, self.outputs)
             results |= {name: tracer.known(name) for name in fixed}
         return results
 
     def constant_on_host(self, name: str) -> Any:
-        waiting = [name]
+        known, waiting = self._host_constants, [name]
         while waiting:
-            if waiting[-1] in self.constants or waiting[-1] in self._host_constants:
+            last = waiting[-1]
+            if last in known:
                 waiting.pop()
-                continue
-            node = self.constant_nodes[waiting[-1]]
-            known = {
-                n: self._host_constants.get(n, self.constants.get(n)) for n in node_reads(node)
-            }
-            if missing := [
-                n for n in known if n not in self.constants and n not in self._host_constants
-            ]:
+            elif last in self.constants:
+                known[last] = self.constants[last]
+            elif self.outer and last in self.inherited:
+                known[last] = self.outer.constant_on_host(last)
+            elif missing := [n for n in node_reads(self.constant_nodes[last]) if n not in known]:
                 waiting += missing
             else:
-                self._host_constants |= self.context.host.run(node, known)
-        return self._host_constants.get(name, self.constants.get(name))
+                node = self.constant_nodes[last]
+                known |= self.context.host.run(node, {n: known[n] for n in node_reads(node)})
+        return known[name]
+
+    def value(self, name: str, values: Mapping[str, Any]) -> Any:
+        return values[name] if name in values else self.constant_on_host(name)
 
     def run(
-        self,
-        values: dict[str, Any],
-        for_host: Collection[str],
-        watch: Callable[[Stage, list[int], Mapping[str, Any]], None] | None = None,
+        self, values: dict[str, Any], for_host: Collection[str], watch: Watch | None = None
     ) -> list[Any]:
         """Outputs not named in `for_host` may stay on the device. `watch` sees each stage first."""
+        if self.outer is None:
+            self._watch = watch
         if self.context.engine is None:
             return self._run_all_on_host(values)
         start, answer = 0, None
         while True:
             stage, symbols = self.stage(start, answer, values)
-            if watch:
-                watch(stage, symbols, values)
+            if self._watch:
+                self._watch(stage, symbols, values)
             stage.run(symbols, values, for_host)
             if stage.end == len(self.nodes):
-                return [on_host(values[n]) if n in for_host else values[n] for n in self.outputs]
-            start, answer = stage.end, stage.question
+                break
+            end, answer = stage.end, stage.question
             if stage.refusal is not None:
-                self._announce(self.nodes[start], stage.refusal)
-                self._run_on_host(self.nodes[start], values)
-                start += 1
-            if not answer:
-                self._drop_dead(values, start)
+                node = self.nodes[end]
+                if not (stage.repeats or is_control(node)):
+                    note_hosted(self.context, node, stage.refusal)
+                self._run_apart(node, values, stage.repeats)
+                end += 1
+            self._drop_dead(values, start, end)
+            start = end
+        if self.context.unannounced and self.outer is None:
+            announce(self.context)
+        return [on_host(values[n]) if n in for_host else values[n] for n in self.outputs]
 
     def stage(
         self, start: int, answer: str | None, values: Mapping[str, Any]
@@ -126,40 +167,33 @@ class Program:
         assert symbols is not None
         return stage, symbols
 
-    def _announce(self, node: Node, reason: str) -> None:
-        if self.context.strict:
-            raise UnsupportedError(
-                f"{node.label} would run on the host, which strict forbids: {reason}"
-            )
-        if node not in self.context.announced:
-            self.context.announced.add(node)
-            warnings.warn(f"{node.label} runs on the host: {reason}", stacklevel=4)
-
-    def _run_on_host(self, node: Node, values: dict[str, Any]) -> None:
-        inputs = {
-            name: on_host(values[name]) if name in values else self.constant_on_host(name)
-            for name in node_reads(node)
-        }
-        values.update(self.context.host.run(node, inputs))
-        self.context.stats.host_nodes += 1
+    def _run_apart(self, node: Node, values: dict[str, Any], repeats: bool = False) -> None:
+        if repeats or is_control(node):
+            results = zip(node.outputs, run_nested(self, node, values), strict=False)
+            values.update((name, result) for name, result in results if name)
+        else:
+            inputs = {name: on_host(self.value(name, values)) for name in node_reads(node)}
+            values.update(self.context.host.run(node, inputs))
+            self.context.stats.host_nodes += 1
 
     def _run_all_on_host(self, values: dict[str, Any]) -> list[Any]:
         for at, node in enumerate(self.nodes):
-            self._run_on_host(node, values)
-            for name in node_reads(node):
-                if self._last_use[name] == at:
-                    values.pop(name, None)
-        return [values[n] if n in values else self.constant_on_host(n) for n in self.outputs]
+            self._run_apart(node, values)
+            self._drop_dead(values, at, at + 1)
+        return [self.value(name, values) for name in self.outputs]
 
-    def _drop_dead(self, values: dict[str, Any], start: int) -> None:
-        for name in [name for name in values if self._last_use.get(name, -1) < start]:
-            del values[name]
+    def _drop_dead(self, values: dict[str, Any], start: int, end: int) -> None:
+        for names in self._dying[start:end]:
+            for name in names:
+                values.pop(name, None)
 
     def close(self) -> None:
         for stages in self._stages.values():
             for stage in stages:
                 stage.close()
         self._stages.clear()
+        while self._children:
+            self._children.popitem()[1].close()
 
 
 def _needed(graph: Graph, outputs: Sequence[str]) -> list[Node]:

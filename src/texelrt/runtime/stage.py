@@ -9,6 +9,7 @@ import numpy as np
 
 from texelrt.backends.base import Executable
 from texelrt.errors import UnsupportedError
+from texelrt.ops.control import Repeats
 from texelrt.plan.plan import Plan
 from texelrt.primitives.tensor import Fed, Known, Tensor
 from texelrt.runtime.contents import contents
@@ -24,7 +25,8 @@ class Stage:
         tracer = Tracer(program, values)
         self.start = self.end = start
         self.question: str | None = None  # the name under which the next stage finds the answer
-        self.refusal: str | None = None  # why the node at `end` goes to the host
+        self.refusal: str | None = None  # why the node at `end` was not lowered
+        self.repeats = False  # whether that is because it holds a loop
         asked = self._trace(tracer, len(program.nodes))
         self._copies: dict[str, str] = {}
         self._on_host: dict[str, Callable[[Sequence[int]], Any]] = {}
@@ -57,7 +59,7 @@ class Stage:
             self.question = question.name
             return {question.name: question.tensor}
         except UnsupportedError as error:
-            self.refusal = str(error)
+            self.refusal, self.repeats = str(error), isinstance(error, Repeats)
         return {}
 
     def _needs_no_device(self, name: str, value: Any, scope: Scope) -> bool:

@@ -1,29 +1,39 @@
-"""Tells at load, all at once, which of a model's ops have no GPU form."""
+"""Tells, all at once, which of a model's nodes have no GPU form."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
 
 import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import UnsupportedError
 from texelrt.graph.convert import has_function
 from texelrt.graph.model import Graph, Node
+from texelrt.graph.order import subgraphs
+from texelrt.graph.schemas import find_schema
 from texelrt.ops.table import OPS
+from texelrt.primitives.types import has_gpu_form
 from texelrt.runtime.context import Context
+from texelrt.runtime.control import is_control
 from texelrt.runtime.host import node_reads
 
 _MOST_NAMED = 3  # nodes of one op
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def check_support(graph: Graph, context: Context, on_gpu: bool) -> None:
-    hosted = dict(_without_lowering(graph, on_gpu))
+    hosted = dict(_hosted(graph, on_gpu, set(), set()))
     missing = [node for node in hosted if not context.host.can_run(node)]
-    announced = [node for node, constant in hosted.items() if on_gpu and not constant]
+    announced = [node for node, fixed in hosted.items() if on_gpu and not fixed]
     if context.strict and (announced or missing):
         nodes = list(dict.fromkeys(missing + announced))
         raise UnsupportedError(
-            f"these ops have no GPU form, and strict forbids the host: {_listed(nodes)}"
+            f"these ops or their types have no GPU form, and strict forbids the host: "
+            f"{_listed(nodes)}"
         )
     if missing:
         raise UnsupportedError(f"these ops are not supported: {_listed(missing)}")
@@ -32,15 +42,87 @@ def check_support(graph: Graph, context: Context, on_gpu: bool) -> None:
         warnings.warn(f"these ops run on the host: {_listed(announced)}", stacklevel=3)
 
 
-def _without_lowering(graph: Graph, on_gpu: bool) -> Iterator[tuple[Node, bool]]:
-    """Each such node, with whether it depends only on constants."""
-    constants = set(graph.constants) - {port.name for port in graph.optional_inputs}
+def note_hosted(context: Context, node: Node, reason: str) -> None:
+    """For a node that only its inputs showed to have no GPU form."""
+    if context.strict:
+        raise UnsupportedError(
+            f"{node.label} would run on the host, which strict forbids: {reason}"
+        )
+    if node not in context.announced:
+        context.unannounced[node] = reason
+
+
+def announce(context: Context) -> None:
+    found, context.unannounced = context.unannounced, {}
+    context.announced.update(found)
+    reasons = "; ".join(dict.fromkeys(found.values()))
+    warnings.warn(f"these ops run on the host: {_listed(list(found))}: {reasons}", stacklevel=4)
+
+
+def _hosted(
+    graph: Graph, on_gpu: bool, fixed: set[str], foreign: set[str]
+) -> Iterator[tuple[Node, bool]]:
+    """Each node for the host, with whether it depends only on constants and sizes.
+
+    `fixed` collects the names of such values, and `foreign` those of types that no GPU holds.
+    """
+    fixed.difference_update(port.name for port in graph.inputs)
+    fixed.update(graph.constants.keys() - {port.name for port in graph.optional_inputs})
+    foreign.update(name for name, x in graph.constants.items() if not has_gpu_form(x.dtype))
+    for port in graph.inputs:
+        is_container = port.type.startswith(("seq", "map", "optional"))
+        if is_container or (port.dtype is not None and not has_gpu_form(port.dtype)):
+            foreign.add(port.name)
     for node in graph.nodes:
-        constant = constants.issuperset(node_reads(node))
-        if constant:
-            constants.update(node.outputs)
-        if not on_gpu or not ((node.domain, node.op_type) in OPS or has_function(node)):
-            yield node, constant
+        foreign.difference_update(node.outputs)  # two branches may use one name
+        fixed.difference_update(node.outputs)
+        if is_control(node):
+            for body in subgraphs(node):
+                yield from _hosted(body, on_gpu, fixed, foreign)
+                results = zip(node.outputs, body.outputs[node.op_type == "Loop" :], strict=False)
+                foreign.update([name for name, port in results if name and port.name in foreign])
+            continue
+        is_fixed = fixed.issuperset(node_reads(node))
+        if is_fixed or node.op_type in ("Shape", "Size"):
+            fixed.update(node.outputs)
+        lowered = (node.domain, node.op_type) in OPS or has_function(node)
+        reads_foreign = not foreign.isdisjoint(node.inputs)
+        if reads_foreign or not lowered or _names_foreign_type(node):
+            foreign.update(_foreign_outputs(node, foreign))
+        if not (on_gpu and lowered) or reads_foreign or not foreign.isdisjoint(node.outputs):
+            yield node, is_fixed
+
+
+def _names_foreign_type(node: Node) -> bool:
+    value = node.attributes.get("value")
+    if isinstance(value, np.ndarray):
+        return not has_gpu_form(value.dtype)
+    code = next((node.attributes[key] for key in _TYPE_ATTRIBUTES if key in node.attributes), 0)
+    known = isinstance(code, int) and code in onnx.helper.get_all_tensor_dtypes()
+    return known and not has_gpu_form(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def _foreign_outputs(node: Node, foreign: set[str]) -> list[str]:
+    """Those that surely have no GPU form. A run finds any others."""
+    if _names_foreign_type(node):
+        return node.outputs[:1]
+    schema: Any = find_schema(node.op_type, node.domain, node.opset)
+    if schema is None:
+        return []
+
+    def formals(names: list[str], declared: list[Any]) -> Iterator[tuple[str, Any]]:
+        return ((name, declared[min(at, len(declared) - 1)]) for at, name in enumerate(names))
+
+    kinds = {f.type_str for name, f in formals(node.inputs, schema.inputs) if name in foreign}
+    return [
+        name
+        for name, formal in formals(node.outputs, schema.outputs)
+        if name and (formal.type_str in kinds or not any(map(_may_be_held, formal.types)))
+    ]
+
+
+def _may_be_held(type: str) -> bool:
+    return type.startswith("tensor") and type not in ("tensor(string)", "tensor(double)")
 
 
 def _listed(nodes: list[Node]) -> str:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import InputError, ModelError, UnsupportedError
@@ -19,7 +18,7 @@ from texelrt.primitives.types import Array
 from texelrt.primitives.walk import reads
 from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
-from texelrt.runtime.host import node_reads
+from texelrt.runtime.host import node_reads, type_proto
 from texelrt.sizes.size import Scope
 
 if TYPE_CHECKING:
@@ -46,6 +45,8 @@ class Tracer:
         self.results: dict[str, Any] = {}
         self._fed: dict[str, Tensor] = {}
         self._position = self._asked = 0
+        self._inlining: list[tuple[Graph, dict[str, Tensor | None]]] = []
+        self._outer: Tracer | None = None
 
     def step(self, position: int) -> None:
         """Lowers the program's next node. Raises Question, or UnsupportedError for the host."""
@@ -57,6 +58,9 @@ class Tracer:
 
     def known(self, name: str) -> Any:
         """What a name that is not fed stands for."""
+        if self.program.outer and name in self.program.inherited:
+            self._outer = self._outer or Tracer(self.program.outer, {})
+            return self._outer.known(name)
         self._prepare_constant(name)
         return self.results[name] if name in self.results else self.program.constants[name]
 
@@ -121,7 +125,8 @@ class Tracer:
     def _lower(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         entry = OPS.get((node.domain, node.op_type))
         if entry is None:
-            body = function_graph(node, [_type_proto(tensor) for tensor in inputs])
+            kinds = [type_proto(x.dtype, x.shape) if x else type_proto() for x in inputs]
+            body = function_graph(node, kinds)
             if body is None:
                 raise UnsupportedError("it has no GPU form")
             call = Call(node, node.op_type.lower(), self)
@@ -141,17 +146,24 @@ class Tracer:
     def inline(self, graph: Graph, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Lowers a function body or a branch in place."""
         local = {port.name: tensor for port, tensor in zip(graph.inputs, inputs, strict=False)}
+        self._inlining.append((graph, local))
+        try:
+            for node in graph.nodes:
+                outputs = self._lower(node, list(map(self._find, node.inputs)))
+                local.update(zip(node.outputs, outputs, strict=False))
+            return [self._find(port.name) for port in graph.outputs]
+        finally:
+            self._inlining.pop()
 
-        def find(name: str) -> Tensor | None:
-            if not name or name in local:
-                return local.get(name) if name else None
-            return constant(graph.constants[name]) if name in graph.constants else self.tensor(name)
-
-        for node in graph.nodes:
-            local.update(
-                zip(node.outputs, self._lower(node, list(map(find, node.inputs))), strict=False)
-            )
-        return [find(port.name) for port in graph.outputs]
+    def _find(self, name: str) -> Tensor | None:
+        if not name:
+            return None
+        for graph, local in reversed(self._inlining):
+            if name in local:
+                return local[name]
+            if name in graph.constants:
+                return constant(graph.constants[name])
+        return self.tensor(name)
 
     def contents(self, tensor: Tensor, from_data: bool) -> Array:
         name = answer_name(self._position, self._asked)
@@ -181,11 +193,3 @@ def _credit(outputs: Sequence[Tensor | None], call: Call, since: int | None = No
             if tensor.origin is None or (since is not None and tensor.serial > since):
                 tensor.origin = call
                 waiting += reads(tensor.source.exprs)
-
-
-def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
-    if tensor is None:
-        return onnx.TypeProto()
-    element = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
-    shape = [dim if isinstance(dim, int) else None for dim in tensor.shape]
-    return onnx.helper.make_tensor_type_proto(element, shape)
