@@ -47,6 +47,11 @@ class Context:
             self.memories[tensor] = self.b.buffer(writable)
         return self.memories[tensor]
 
+    def texture(self, tensor: Tensor, writable: bool = False) -> Memory:
+        if tensor not in self.memories:
+            self.memories[tensor] = self.b.texture(writable)
+        return self.memories[tensor]
+
     def hold(self, value: Value, extent: Dim) -> Index:
         """`value` as an index. The caller promises that it is in `range(extent)`."""
         if value.op == "const":

@@ -165,6 +165,11 @@ class Builder:
         self.bindings.append(Memory("buffer", name, "u32", writable=writable))
         return self.bindings[-1]
 
+    def texture(self, writable: bool, type: str = "u32", dimensions: int = 2) -> Memory:
+        name = f"{'out' if writable else 'in'}{len(self.bindings)}"
+        self.bindings.append(Memory("texture", name, type, dimensions, writable))
+        return self.bindings[-1]
+
     def shared(self, type: str, length: int) -> Memory:
         self._variables.append(Memory("shared", f"shared{len(self._variables)}", type, length))
         return self._variables[-1]
@@ -181,6 +186,9 @@ class Builder:
 
     def store(self, memory: Memory, index: Value, value: Value) -> None:
         self.effect("store", "void", (index, value), memory)
+
+    def fetch(self, texture: Memory, *coordinates: Value) -> Value:
+        return self.read("fetch", vector_type(texture.type, 4), coordinates, texture)
 
     def barrier(self) -> None:
         """Orders shared memory. Every invocation of the workgroup must reach it."""

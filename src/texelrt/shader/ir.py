@@ -9,11 +9,14 @@ exist only to move data. The ops are:
 | `const` | | the number; the bits, for a float |
 | `uniform` | | which i32 of the uniform block |
 | `builtin` | | `group_x`, `group_y`, `groups_x`, `local_index`, `subgroup` or `lane` |
+| `builtin`, in a fragment shader | | `fragment_x` or `fragment_y`, in whole texels |
 | those of `primitives.scalar`, `select`, `cast`, `bitcast` | operands | |
 | `udiv`, `urem` | two i32, taken as unsigned | |
 | `vector`; `extract` | scalars; a vector | ; the component |
 | `pack_half`; `unpack_half` | two f32; a u32, giving `f32x2` | |
 | `load`; `store` | index; index, value | a `Memory` |
+| `fetch`, which gives a whole texel | an i32 for each dimension | a `Memory` |
+| `output`, which sets this fragment's texel; `discard` | a texel; | a `Memory`; |
 | `shuffle_xor` | a u32 | the lane mask |
 | `matrix_zero`; `matrix_multiply_add` | ; a, b, sum | |
 | `matrix_load`; `matrix_store` | index, stride; and the matrix | a `Memory`, whether by columns |
@@ -40,9 +43,10 @@ class Memory:
     """A buffer holds u32 words, and an index into it counts values of the type being moved.
 
     Shared memory is an array of `type`. A local is one variable, and takes no index.
+    A texture has `length` dimensions, and each texel is four of `type`.
     """
 
-    space: Literal["buffer", "shared", "local"]
+    space: Literal["buffer", "texture", "shared", "local"]
     name: str
     type: str
     length: int = 0

@@ -90,6 +90,14 @@ class Scope:
             self._quotients[source] = self._atom(atom)
         return self._quotients[source]
 
+    def ceil_sqrt(self, size: Size) -> Size:
+        source = f"ceil_sqrt({size})"
+        if source not in self._quotients:
+            self._quotients[source] = self._atom(
+                _Atom(hint(ceil_sqrt(size.hint)), 1, source, (size,))
+            )
+        return self._quotients[source]
+
     def make(self, terms: Terms) -> Dim:
         terms = {term: factor for term, factor in terms.items() if factor}
         if not any(terms):
@@ -102,7 +110,7 @@ class Scope:
 
 def _compile(lines: list[str]) -> Callable[[Sequence[int]], Any]:
     # The source holds only integers and generated names, never text from a model.
-    names: dict[str, Callable[[Sequence[int]], Any]] = {}
+    names: dict[str, Callable[[Any], Any]] = {"ceil_sqrt": ceil_sqrt}
     exec("def evaluate(values):\n " + "\n ".join(lines), names)
     return names["evaluate"]
 
@@ -312,6 +320,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def ceil_div(top: Dim, bottom: Dim) -> Dim:
     return (top + bottom - 1) // bottom
+
+
+def ceil_sqrt(dim: Dim) -> Dim:
+    """The edge of the smallest square that holds `dim` things, and at least 1."""
+    return dim.scope.ceil_sqrt(dim) if isinstance(dim, Size) else math.isqrt(max(dim - 1, 0)) + 1
 
 
 def constant_term(dim: Dim) -> int:
