@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
 import tempfile
 import threading
 from contextlib import suppress
+from pathlib import Path
+
+import texelrt
 
 MOST_BYTES = 2**29
 _SEAL_BYTES = 32
@@ -75,6 +79,16 @@ class DiskCache:
             with suppress(OSError):
                 os.unlink(path)
             self._held -= size
+
+
+@functools.cache
+def code_digest() -> str:
+    """For the keys of what texelrt's code makes. The version alone would miss an edited clone."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        with suppress(OSError):
+            digest.update(path.read_bytes())
+    return f"{texelrt.__version__} {digest.hexdigest()}"
 
 
 def _name(key: str) -> str:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from texelrt.cache import DiskCache
+from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Kernel, Program, Target
 from texelrt.plan.folding import Folder
 from texelrt.plan.fusion import fuse
 from texelrt.plan.layout import lay_out
+from texelrt.plan.saved import Recipe, SavedPrograms
 from texelrt.primitives.tensor import Attention, Fed, Known, Tensor
 from texelrt.primitives.walk import nodes
 from texelrt.sizes.size import Dim, Scope, product
@@ -62,12 +65,14 @@ def make_plan(
     folder: Folder,
     half: bool,
     merge: bool = True,
+    cache: DiskCache | None = None,
 ) -> Plan:
     """`outputs` are distinct, computed and not empty."""
     fused = fuse(outputs, target, folder, merge)
     lay_out(fused, set(outputs), target, half)
-    made: dict[tuple[str, ...], tuple[list[Tensor], list[Program]]] = {}
-    steps = [Step(p, kernel) for kernel in fused.kernels for p in _programs(kernel, target, made)]
+    steps = _steps(
+        fused.kernels, scope, target, cache if isinstance(target, ComputeTarget) else None
+    )
     tensors = dict.fromkeys(tensor for step in steps for tensor in step.tensors)
     inputs = [tensor for tensor in tensors if isinstance(tensor.source, Fed)]
     constants = [tensor for tensor in tensors if isinstance(tensor.source, Known)]
@@ -81,17 +86,26 @@ def words_for(kernel: Kernel) -> str:
     return "_".join(["attention"] * isinstance(kernel.core, Attention) + [*words]) or "copy"
 
 
-def _programs(
-    kernel: Kernel, target: Target, made: dict[tuple[str, ...], tuple[list[Tensor], list[Program]]]
-) -> list[Program]:
+def _steps(
+    kernels: Sequence[Kernel], scope: Scope, target: Target, cache: DiskCache | None
+) -> list[Step]:
     """A model's layers repeat, so most kernels reuse a program with other tensors bound."""
-    words, text = words_for(kernel), kernel.describe()
-    key = (words, *text.lines)
-    if key not in made:
-        made[key] = text.tensors, target.schedule(kernel, words)
-    originals, programs = made[key]
-    mine: dict[Tensor | None, Tensor] = dict(zip(originals, text.tensors, strict=True))
-    # Scratch tensors that a schedule made stay shared: its dispatches never overlap another's.
-    return [
-        replace(p, tensors=[mine.get(tensor, tensor) for tensor in p.tensors]) for p in programs
-    ]
+    texts = [kernel.describe() for kernel in kernels]
+    recipes = [(words_for(k), *text.lines) for k, text in zip(kernels, texts, strict=True)]
+    originals: dict[Recipe, list[Tensor]] = {}
+    for recipe, text in zip(recipes, texts, strict=True):
+        originals.setdefault(recipe, text.tensors)
+    saved = SavedPrograms(cache, scope, target, originals) if cache and cache.folder else None
+    made = saved.load() if saved else {}
+    missed, steps = not made, []
+    for kernel, text, recipe in zip(kernels, texts, recipes, strict=True):
+        if recipe not in made:
+            made[recipe] = target.schedule(kernel, recipe[0])
+        mine: dict[Tensor | None, Tensor] = dict(zip(originals[recipe], text.tensors, strict=True))
+        # Scratch tensors that a schedule made stay shared: its dispatches never overlap another's.
+        for program in made[recipe]:
+            tensors = [mine.get(tensor, tensor) for tensor in program.tensors]
+            steps.append(Step(replace(program, tensors=tensors), kernel))
+    if saved and missed:
+        saved.save(made)
+    return steps

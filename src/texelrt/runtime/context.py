@@ -29,9 +29,8 @@ class Context:
 
     def load(self, scope: Scope, outputs: Sequence[Tensor]) -> tuple[Plan, Executable]:
         assert self.engine is not None
-        plan = make_plan(
-            scope, outputs, self.engine.target, self._folder, self.options.half, self.fuses
-        )
+        target, half, cache = self.engine.target, self.options.half, self.options.cache
+        plan = make_plan(scope, outputs, target, self._folder, half, self.fuses, cache)
         self.stats.plans_built += 1
         return plan, self.engine.load(plan)
 

@@ -118,7 +118,7 @@ def _compile(lines: list[str]) -> Callable[[Sequence[int]], Any]:
 class Size:
     """One object for each polynomial in a scope, so identity is structural equality."""
 
-    __slots__ = ("hint", "scope", "terms")
+    __slots__ = ("bound", "hint", "products", "scope", "sums", "terms")
 
     def __init__(self, scope: Scope, terms: Terms) -> None:
         self.scope = scope
@@ -127,6 +127,10 @@ class Size:
             factor * math.prod(scope.atoms[position].hint for position in term)
             for term, factor in terms.items()
         )
+        # Planning asks the same few questions thousands of times, so the answers are kept.
+        self.sums: dict[Dim, Dim] = {}
+        self.products: dict[Dim, Dim] = {}
+        self.bound: tuple[int | None] | None = None
 
     def __repr__(self) -> str:
         return " + ".join(
@@ -140,15 +144,19 @@ class Size:
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        terms = dict(self.terms)
-        for term, factor in _terms(other).items():
-            terms[term] = terms.get(term, 0) + factor
-        return self.scope.make(terms)
+        if other not in self.sums:
+            terms = dict(self.terms)
+            for term, factor in _terms(other).items():
+                terms[term] = terms.get(term, 0) + factor
+            self.sums[other] = self.scope.make(terms)
+        return self.sums[other]
 
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        return self.scope.make(_multiply(self.terms, _terms(other)))
+        if other not in self.products:
+            self.products[other] = self.scope.make(_multiply(self.terms, _terms(other)))
+        return self.products[other]
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -203,7 +211,7 @@ class Size:
 
 
 def _is_dim(value: object) -> bool:
-    return isinstance(value, int | Size)
+    return isinstance(value, (int, Size))
 
 
 def _terms(dim: Dim) -> Terms:
@@ -230,9 +238,14 @@ def _holds(dim: Dim) -> bool:
 
 
 def _lower_bound(dim: Dim) -> int | None:
-    """Writes each atom as its bound plus something non-negative, and looks at the signs."""
     if isinstance(dim, int):
         return dim
+    dim.bound = dim.bound or (_shifted_bound(dim),)
+    return dim.bound[0]
+
+
+def _shifted_bound(dim: Size) -> int | None:
+    """Writes each atom as its bound plus something non-negative, and looks at the signs."""
     shifted: Terms = {}
     for term, factor in dim.terms.items():
         part: Terms = {(): factor}

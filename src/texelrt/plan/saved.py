@@ -1,0 +1,111 @@
+"""Keeps a plan's scheduled programs on disk: building them is most of a start.
+
+The key holds all that scheduling reads, the example sizes too, so a hit gives just the plan that a
+miss would. Scheduling also adds quotients and guards to the scope, and a hit adds the same ones.
+Entries are JSON. None of their text is run: sizes are built again from integers.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from texelrt.cache import DiskCache, code_digest
+from texelrt.kernels.kernel import Program, Target
+from texelrt.primitives.tensor import Tensor
+from texelrt.shader.saved import SavedShader, save
+from texelrt.sizes.size import Dim, Scope, Size
+
+Recipe: TypeAlias = tuple[str, ...]  # a kernel's words and the lines of its description
+_GUARD = re.compile(r"(==|!=|>=|>|<) -?[0-9]+")
+
+
+class SavedPrograms:
+    """`tensors` gives, for each distinct kernel of a plan, the tensors that it names."""
+
+    def __init__(
+        self,
+        cache: DiskCache,
+        scope: Scope,
+        target: Target,
+        tensors: Mapping[Recipe, Sequence[Tensor]],
+    ) -> None:
+        self._cache, self._scope, self._tensors = cache, scope, tensors
+        self._atoms = len(scope.atoms)
+        state = [scope.atoms, list(scope.guards), scope.multiples]
+        self._key = f"programs {code_digest()} {type(target)} {vars(target)} {state} {[*tensors]}"
+
+    def load(self) -> dict[Recipe, list[Program]]:
+        entry = self._cache.get(self._key)
+        if entry is None:
+            return {}
+        saved, scope = json.loads(entry), self._scope
+        for top, bottom in saved["quotients"]:
+            scope.quotient(self._dim(top), self._dim(bottom))
+        for size, test in saved["guards"]:
+            if not _GUARD.fullmatch(test):
+                return {}
+            scope.guards[self._size(size), test] = None
+        scope.multiples.update((self._size(size), int(n)) for size, n in saved["multiples"])
+        return {
+            recipe: [self._program(program, tensors) for program in programs]
+            for (recipe, tensors), programs in zip(
+                self._tensors.items(), saved["kernels"], strict=True
+            )
+            if programs is not None
+        }
+
+    def _size(self, terms: list[Any]) -> Size:
+        size = self._scope.make({tuple(map(int, term)): int(factor) for term, factor in terms})
+        assert isinstance(size, Size)
+        return size
+
+    def _dim(self, saved: int | list[Any]) -> Dim:
+        return self._size(saved) if isinstance(saved, list) else int(saved)
+
+    def _program(self, saved: dict[str, Any], tensors: Sequence[Tensor]) -> Program:
+        x, y = map(self._dim, saved["grid"])
+        return Program(
+            SavedShader(saved["shader"]),
+            [None if at is None else tensors[at] for at in saved["tensors"]],
+            list(map(self._dim, saved["uniforms"])),
+            (x, y),
+            saved["errors"],
+        )
+
+    def save(self, programs: Mapping[Recipe, Sequence[Program]]) -> None:
+        scope = self._scope
+        added = [atom.needs for atom in scope.atoms[self._atoms :]]
+        if any(len(needs) != 2 for needs in added):
+            return  # only quotients can be built again
+        saved = {
+            "quotients": [list(map(_plain, needs)) for needs in added],
+            "guards": [(_plain(size), test) for size, test in scope.guards],
+            "multiples": [(_plain(size), n) for size, n in scope.multiples.items()],
+            "kernels": [_kernel(programs[r], tensors) for r, tensors in self._tensors.items()],
+        }
+        self._cache.put(self._key, json.dumps(saved).encode())
+
+
+def _plain(dim: Dim) -> Any:
+    return list(dim.terms.items()) if isinstance(dim, Size) else int(dim)
+
+
+def _kernel(programs: Sequence[Program], tensors: Sequence[Tensor]) -> list[Any] | None:
+    """None for a kernel whose schedule makes tensors of its own: it is scheduled every time."""
+    places: dict[Tensor | None, int | None] = {t: at for at, t in enumerate(tensors)}
+    places[None] = None
+    if any(tensor not in places for program in programs for tensor in program.tensors):
+        return None
+    return [
+        {
+            "shader": save(program.shader),
+            "tensors": [places[tensor] for tensor in program.tensors],
+            "uniforms": list(map(_plain, program.uniforms)),
+            "grid": list(map(_plain, program.grid)),
+            "errors": program.errors,
+        }
+        for program in programs
+    ]
