@@ -10,6 +10,7 @@ import texelrt
 # Every way to store and run. The `config` fixture gives each in turn.
 CONFIGS = {
     "vulkan": {"backend": "vulkan"},
+    "webgpu": {"backend": "webgpu"},
 }
 
 

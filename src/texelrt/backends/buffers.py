@@ -12,7 +12,7 @@ import numpy as np
 from texelrt.errors import InputError, UnsupportedError
 from texelrt.kernels.kernel import axes_in_memory
 from texelrt.plan.folding import array_key
-from texelrt.plan.memory import aligned
+from texelrt.plan.memory import aligned, grown
 from texelrt.plan.plan import Plan, Step
 from texelrt.primitives import types
 from texelrt.primitives.tensor import Primitive, Tensor
@@ -113,14 +113,20 @@ class Parameters:
             narrow, sizes, [tuple([values[at] for at in shape]) for shape in self._shapes]
         )
 
+    def grown(self, room: Sequence[int], numbers: Numbers) -> list[int]:
+        """The bytes to set aside for each tensor, so that these numbers fit too."""
+        pairs = zip(room, numbers.sizes, strict=True)
+        return [min(self._binding_bytes, grown(*pair)) for pair in pairs]
+
 
 def fixed_grid(step: Step) -> tuple[int, int] | None:
     x, y = step.program.grid
     return (hint(x), hint(y)) if isinstance(x, int) and isinstance(y, int) else None
 
 
-def failure(step: Step, code: int) -> InputError:
-    """The error for a `require` that failed in a step."""
+def failure(steps: Sequence[Step], codes: Sequence[int]) -> InputError:
+    """The error for the first `require` that failed, given each step's status word."""
+    step, code = next(pair for pair in zip(steps, codes, strict=True) if pair[1])
     checking = [t.origin.label for t in step.kernel.fused if t.origin and _checks(t)]
     return InputError(f"{step.program.errors[code - 1]}, in {' or '.join(checking or step.nodes)}")
 

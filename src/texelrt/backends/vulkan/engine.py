@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from texelrt.backends.base import Executable, Options
+from texelrt.backends.memory import Arena, Pool, Weights
 from texelrt.backends.shaders import ShaderStore
-from texelrt.backends.vulkan.gpu import Gpu, Queue
-from texelrt.backends.vulkan.memory import Arena, Pool, Weights
+from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
 from texelrt.backends.vulkan.pipelines import compile_pipeline
 from texelrt.backends.vulkan.replay import Replay, Resources
 from texelrt.kernels.compute import ComputeTarget
@@ -24,15 +24,23 @@ class VulkanEngine:
         self._gpu = gpu
         self._shaders = ShaderStore(options, partial(compile_pipeline, gpu))
         queue = Queue(gpu, stats)
-        self._weights = Weights(queue, stats)
+        block_bytes = gpu.physical.block_bytes
+
+        def allocate(size: int, purpose: Purpose = "device") -> Buffer:
+            return Buffer(gpu, size, purpose, stats)
+
+        def arena(purpose: Purpose) -> Arena[Buffer]:
+            return Arena(partial(allocate, purpose=purpose), block_bytes)
+
+        self._weights = Weights(allocate, queue.copy, capabilities.binding_bytes)
         self._resources = Resources(
             queue,
             stats,
-            Pool(gpu, stats),
-            working=Arena(gpu, "device", stats),
-            inputs=Arena(gpu, "direct" if gpu.maps_device_memory else "device", stats),
-            staging=Arena(gpu, "staging", stats),
-            readback=Arena(gpu, "readback", stats),
+            Pool(allocate, block_bytes),
+            working=arena("device"),
+            inputs=arena("direct" if gpu.maps_device_memory else "device"),
+            staging=arena("staging"),
+            readback=arena("readback"),
         )
 
     def load(self, plan: Plan) -> Executable:

@@ -125,6 +125,15 @@ class Buffer:
             check(lib.vkMapMemory(gpu.handle, self._memory, 0, size, 0, pointer), "vkMapMemory")
             self.bytes: Array = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
 
+    def read(self, offset: int, size: int) -> Array:
+        queue, readback = Queue(self.gpu, Stats()), Buffer(self.gpu, size, "readback", Stats())
+        try:
+            queue.copy([(self, offset, readback, 0, size)])
+            return readback.bytes.copy()
+        finally:
+            readback.free()
+            queue.close()
+
     def free(self) -> None:
         if self.handle is not None:
             lib.vkDestroyBuffer(self.gpu.handle, self.handle, NULL)

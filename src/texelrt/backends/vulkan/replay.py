@@ -11,9 +11,9 @@ import numpy as np
 
 from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import Numbers, Parameters, failure, fixed_grid, write_array
+from texelrt.backends.memory import Arena, BufferArray, Pool
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, HOST, Buffer, Copy, Queue
-from texelrt.backends.vulkan.memory import Arena, Pool, VulkanArray
 from texelrt.backends.vulkan.pipelines import DescriptorSets, Pipeline, Range
 from texelrt.errors import DeviceError
 from texelrt.plan import memory
@@ -32,11 +32,11 @@ class Resources:
 
     queue: Queue
     stats: Stats
-    pool: Pool
-    working: Arena
-    inputs: Arena
-    staging: Arena
-    readback: Arena
+    pool: Pool[Buffer]
+    working: Arena[Buffer]
+    inputs: Arena[Buffer]
+    staging: Arena[Buffer]
+    readback: Arena[Buffer]
 
     @property
     def generation(self) -> int:
@@ -91,9 +91,7 @@ class Replay:
     def _fail(self) -> None:
         codes = self._status.tolist()
         self._status[:] = 0
-        raise next(
-            failure(step, code) for step, code in zip(self._checked, codes, strict=True) if code
-        )
+        raise failure(self._checked, codes)
 
     def _resize(self, symbols: Sequence[int]) -> None:
         self._symbols = self._transfers = None
@@ -103,11 +101,7 @@ class Replay:
         outgrown = any(map(int.__gt__, numbers.sizes, self._room))
         if outgrown or self._generation != self._shared.generation:
             self._generation = -1
-            limit = self._gpu.physical.capabilities.binding_bytes
-            self._room = [
-                min(limit, memory.grown(*pair))
-                for pair in zip(self._room, numbers.sizes, strict=True)
-            ]
+            self._room = self._parameters.grown(self._room, numbers)
             self._arrange()
             self._record(self._main)
             self._shared.stats.recordings += 1
@@ -196,26 +190,13 @@ class Replay:
             )
         ]
 
-    def _keep(self, resident: Sequence[bool]) -> dict[int, VulkanArray]:
-        """Arrays for the outputs that stay on the device, all in one buffer."""
-        chosen = [at for at, stays in enumerate(resident) if stays]
-        places = memory.side_by_side(
-            (self._results[at][0].nbytes for at in chosen), self._gpu.physical.block_bytes
-        )
-        leases = [self._shared.pool.lease(size) for size in memory.block_sizes(places)]
+    def _keep(self, resident: Sequence[bool]) -> dict[int, BufferArray[Buffer]]:
         outputs, shapes = self._plan.outputs, self._numbers.shapes
-        return {
-            at: VulkanArray(
-                leases[place.block],
-                place.offset,
-                shapes[at],
-                outputs[at].dtype,
-                outputs[at].storage,
-            )
-            for at, place in zip(chosen, places, strict=True)
-        }
+        return self._shared.pool.arrays(
+            {at: (outputs[at], shapes[at]) for at, stays in enumerate(resident) if stays}
+        )
 
-    def _transfer(self, feeds: Sequence[Data], kept: dict[int, VulkanArray]) -> list[Any]:
+    def _transfer(self, feeds: Sequence[Data], kept: dict[int, BufferArray[Buffer]]) -> list[Any]:
         """Writes the inputs, and gives the command buffers of a run."""
         on_device = bool(kept)
         for into, feed in zip(self._feeds, feeds, strict=True):
@@ -237,7 +218,7 @@ class Replay:
         copies: list[Copy] = []
         for feed, place, size in zip(feeds, self._inputs, self._numbers.sizes, strict=False):
             target = self._shared.inputs.blocks[place.block], place.offset
-            if isinstance(feed, VulkanArray):
+            if isinstance(feed, BufferArray):
                 copies.append((feed.lease.buffer, feed.offset, *target, size))
             elif not self._gpu.maps_device_memory:
                 copies.append(
@@ -245,7 +226,7 @@ class Replay:
                 )
         return copies
 
-    def _downloads(self, kept: dict[int, VulkanArray]) -> list[Copy]:
+    def _downloads(self, kept: dict[int, BufferArray[Buffer]]) -> list[Copy]:
         copies: list[Copy] = []
         for at, (tensor, place) in enumerate(zip(self._plan.outputs, self._outputs, strict=True)):
             source, size = self._ranges[tensor][:2], self._results[at][0].nbytes
@@ -294,5 +275,5 @@ class Replay:
             buffer.free()
 
 
-def _range(arena: Arena, place: Place) -> Range:
+def _range(arena: Arena[Buffer], place: Place) -> Range:
     return arena.blocks[place.block], place.offset, place.size

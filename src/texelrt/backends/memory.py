@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from texelrt.backends.base import Stats
 from texelrt.backends.buffers import weight_key, write_weights
-from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
-from texelrt.backends.vulkan.pipelines import Range
 from texelrt.errors import UnsupportedError
 from texelrt.plan.memory import block_sizes, grown, side_by_side
 from texelrt.primitives.tensor import Tensor
@@ -20,11 +17,26 @@ from texelrt.primitives.types import Array, DType
 _WEIGHT_BLOCK = 2**26  # also about what is staged at once
 
 
-class Arena:
+class Block(Protocol):
+    """A back end's buffer."""
+
+    size: int
+    bytes: Array  # if the host can reach them
+
+    def read(self, offset: int, size: int) -> Array:
+        """A copy of some bytes. It needs no open session."""
+
+    def free(self) -> None: ...
+
+
+Buffer = TypeVar("Buffer", bound=Block)
+
+
+class Arena(Generic[Buffer]):
     """Blocks that grow to the most that any plan has needed. Growing loses their contents."""
 
-    def __init__(self, gpu: Gpu, purpose: Purpose, stats: Stats) -> None:
-        self._gpu, self._purpose, self._stats = gpu, purpose, stats
+    def __init__(self, allocate: Callable[[int], Buffer], block_bytes: int) -> None:
+        self._allocate, self._block_bytes = allocate, block_bytes
         self.blocks: list[Buffer] = []
         self.generation = 0  # recordings from an earlier one point at freed memory
 
@@ -32,13 +44,13 @@ class Arena:
         have = [block.size for block in self.blocks] + [0] * len(sizes)
         if all(size <= room for size, room in zip(sizes, have, strict=False)):
             return
-        most = self._gpu.physical.block_bytes
+        most = self._block_bytes
         wanted = [
             max(size, min(grown(room, size), most)) for size, room in zip(sizes, have, strict=False)
         ]
         self.free()
         for size in wanted + have[len(sizes) : -len(sizes)]:
-            self.blocks.append(Buffer(self._gpu, size, self._purpose, self._stats))
+            self.blocks.append(self._allocate(size))
 
     def free(self) -> None:
         self.generation += 1
@@ -46,15 +58,20 @@ class Arena:
             self.blocks.pop().free()
 
 
-class Weights:
+class Weights(Generic[Buffer]):
     """Constants are packed and uploaded once, however many plans use them."""
 
-    def __init__(self, queue: Queue, stats: Stats) -> None:
-        self._queue, self._stats = queue, stats
+    def __init__(
+        self,
+        allocate: Callable[[int, Literal["device", "staging"]], Buffer],
+        copy: Callable[[Sequence[tuple[Buffer, int, Buffer, int, int]]], None],
+        binding_bytes: int,
+    ) -> None:
+        self._allocate, self._copy, self._binding_bytes = allocate, copy, binding_bytes
         self._blocks: list[Buffer] = []
-        self._ranges: dict[Hashable, tuple[Range, Array | None]] = {}
+        self._ranges: dict[Hashable, tuple[tuple[Buffer, int, int], Array | None]] = {}
 
-    def place(self, tensors: Sequence[Tensor]) -> dict[Tensor, Range]:
+    def place(self, tensors: Sequence[Tensor]) -> dict[Tensor, tuple[Buffer, int, int]]:
         keys = {tensor: weight_key(tensor) for tensor in tensors}
         new = {key: tensor for tensor, key in keys.items() if key not in self._ranges}
         if new:
@@ -62,22 +79,21 @@ class Weights:
         return {tensor: self._ranges[key][0] for tensor, key in keys.items()}
 
     def _upload(self, new: dict[Hashable, Tensor]) -> None:
-        gpu = self._queue.gpu
         sizes = [int(tensor.storage.bytes(tensor)) for tensor in new.values()]
-        if max(sizes) > (limit := gpu.physical.capabilities.binding_bytes):
+        if max(sizes) > (limit := self._binding_bytes):
             raise UnsupportedError(
                 f"a weight needs {max(sizes):,} bytes; the device binds at most {limit:,}"
             )
         places = dict(zip(new, side_by_side(sizes, _WEIGHT_BLOCK), strict=True))
         totals = block_sizes(places.values())
-        staging = Buffer(gpu, max(totals), "staging", self._stats)
+        staging = self._allocate(max(totals), "staging")
         try:
             for at, total in enumerate(totals):
-                block = Buffer(gpu, total, "device", self._stats)
+                block = self._allocate(total, "device")
                 self._blocks.append(block)
                 mine = {key: place for key, place in places.items() if place.block == at}
                 write_weights([(staging.bytes[p.offset :], new[key]) for key, p in mine.items()])
-                self._queue.copy([(staging, 0, block, 0, total)])
+                self._copy([(staging, 0, block, 0, total)])
                 for key, place in mine.items():
                     self._ranges[key] = (block, place.offset, place.size), new[key].array
         finally:
@@ -89,20 +105,32 @@ class Weights:
             self._blocks.pop().free()
 
 
-class Pool:
+class Pool(Generic[Buffer]):
     """Buffers for arrays that stay on the device. The last few dropped are kept for reuse."""
 
-    def __init__(self, gpu: Gpu, stats: Stats) -> None:
-        self.gpu, self._stats = gpu, stats
+    def __init__(self, allocate: Callable[[int], Buffer], block_bytes: int) -> None:
+        self._allocate, self._block_bytes = allocate, block_bytes
         self._spare: list[Buffer] = []
         self._open = True
 
-    def lease(self, size: int) -> Lease:
+    def arrays(
+        self, wanted: Mapping[int, tuple[Tensor, tuple[int, ...]]]
+    ) -> dict[int, BufferArray[Buffer]]:
+        """An array for each tensor and shape, all in one buffer if they fit."""
+        sizes = (math.prod(shape) * t.storage.dtype.itemsize for t, shape in wanted.values())
+        places = side_by_side(sizes, self._block_bytes)
+        leases = [self.lease(size) for size in block_sizes(places)]
+        return {
+            at: BufferArray(leases[place.block], place.offset, shape, tensor.dtype, tensor.storage)
+            for (at, (tensor, shape)), place in zip(wanted.items(), places, strict=True)
+        }
+
+    def lease(self, size: int) -> Lease[Buffer]:
         for buffer in list(self._spare):
             if size <= buffer.size <= max(2 * size, 2**16):
                 self._spare.remove(buffer)
                 return Lease(self, buffer)
-        return Lease(self, Buffer(self.gpu, grown(size, size + 1), "device", self._stats))
+        return Lease(self, self._allocate(min(grown(size, size + 1), self._block_bytes)))
 
     def give_back(self, buffer: Buffer) -> None:
         self._spare.append(buffer)
@@ -115,30 +143,24 @@ class Pool:
             self._spare.pop().free()
 
 
-class Lease:
-    def __init__(self, pool: Pool, buffer: Buffer) -> None:
+class Lease(Generic[Buffer]):
+    def __init__(self, pool: Pool[Buffer], buffer: Buffer) -> None:
         self._pool, self.buffer = pool, buffer
 
     def __del__(self) -> None:
         self._pool.give_back(self.buffer)
 
 
-class VulkanArray:
+class BufferArray(Generic[Buffer]):
     """It outlives its session, and any session on its device can read it."""
 
     def __init__(
-        self, lease: Lease, offset: int, shape: tuple[int, ...], dtype: DType, storage: Any
+        self, lease: Lease[Buffer], offset: int, shape: tuple[int, ...], dtype: DType, storage: Any
     ) -> None:
         self.lease, self.offset = lease, offset
         self.shape, self.dtype, self.storage = shape, dtype, storage
 
     def numpy(self) -> Array:
-        buffer, stats = self.lease.buffer, Stats()
-        size = math.prod(self.shape) * self.storage.dtype.itemsize
-        queue, readback = Queue(buffer.gpu, stats), Buffer(buffer.gpu, size, "readback", stats)
-        try:
-            queue.copy([(buffer, self.offset, readback, 0, size)])
-            return np.ndarray(self.shape, self.storage.dtype, readback.bytes).astype(self.dtype)
-        finally:
-            readback.free()
-            queue.close()
+        dtype = self.storage.dtype
+        data = self.lease.buffer.read(self.offset, math.prod(self.shape) * dtype.itemsize)
+        return np.ndarray(self.shape, dtype, data).astype(self.dtype, copy=False)

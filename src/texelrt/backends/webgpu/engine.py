@@ -1,0 +1,40 @@
+"""One session's hold on a WebGPU device."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from texelrt.backends.base import Executable, Options
+from texelrt.backends.memory import Weights
+from texelrt.backends.shaders import ShaderStore
+from texelrt.backends.webgpu.gpu import Gpu
+from texelrt.backends.webgpu.passes import Passes, Resources
+from texelrt.backends.webgpu.pipelines import compile_pipeline
+from texelrt.kernels.compute import ComputeTarget
+from texelrt.kernels.kernel import Target
+from texelrt.plan.plan import Plan
+from texelrt.shader import wgsl
+
+
+class WebGpuEngine:
+    def __init__(self, gpu: Gpu, options: Options) -> None:
+        capabilities = gpu.adapter.capabilities.without(options.flags.disable)
+        literal_sizes = not options.flags.shape_uniforms
+        self.target: Target = ComputeTarget(capabilities, options.half, literal_sizes)
+        self._shaders = ShaderStore(options, partial(compile_pipeline, gpu), source=wgsl.write)
+        self._resources = Resources(gpu, options.stats)
+        self._weights = Weights(self._resources.allocate, gpu.copy, capabilities.binding_bytes)
+
+    def load(self, plan: Plan) -> Executable:
+        shaders = [step.program.shader for step in plan.steps]
+        with ThreadPoolExecutor(1) as beside:
+            placing = beside.submit(self._weights.place, plan.constants)
+            self._shaders.prepare(shaders)
+        pipelines = [self._shaders.compiled[shader.key] for shader in shaders]
+        return Passes(plan, pipelines, placing.result(), self._resources)
+
+    def close(self) -> None:
+        self._shaders.compiled.clear()
+        self._weights.free()
+        self._resources.free()

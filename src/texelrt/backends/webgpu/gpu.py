@@ -1,0 +1,190 @@
+"""A logical device, which all sessions on one adapter share, and its buffers."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from texelrt.backends.base import Stats
+from texelrt.backends.webgpu.adapters import Adapter, adapters
+from texelrt.backends.webgpu.api import NULL, ffi, lib, new, text
+from texelrt.errors import DeviceError
+from texelrt.plan.memory import aligned
+from texelrt.primitives.types import Array
+
+Purpose = Literal["device", "uniform", "queries", "staging", "readback"]
+
+_COPIES = lib.WGPUBufferUsage_CopySrc | lib.WGPUBufferUsage_CopyDst
+_USAGE: dict[Purpose, int] = {
+    "device": lib.WGPUBufferUsage_Storage | _COPIES,
+    "uniform": lib.WGPUBufferUsage_Uniform | _COPIES,
+    "queries": lib.WGPUBufferUsage_QueryResolve | _COPIES,
+    "staging": lib.WGPUBufferUsage_MapWrite | lib.WGPUBufferUsage_CopySrc,
+    "readback": lib.WGPUBufferUsage_MapRead | lib.WGPUBufferUsage_CopyDst,
+}
+_MAP_MODES = {"staging": lib.WGPUMapMode_Write, "readback": lib.WGPUMapMode_Read}
+
+_opened: dict[int, Gpu] = {}
+_opening = threading.Lock()
+# wgpu reports an error through a callback, on the thread whose call caused it.
+_errors: dict[int, str] = {}
+
+
+def _report(message: Any) -> None:
+    _errors.setdefault(threading.get_ident(), " ".join(text(message).split()))
+
+
+def _mapped(status: int, message: Any, *unused: Any) -> None:
+    if status != lib.WGPUMapAsyncStatus_Success:
+        _report(message)
+
+
+_ON_ERROR = ffi.callback("WGPUUncapturedErrorCallback", lambda *args: _report(args[2]))
+_ON_LOSS = ffi.callback("WGPUDeviceLostCallback", lambda *args: _report(args[2]))
+_ON_MAPPED = ffi.callback("WGPUBufferMapCallback", _mapped)
+_MAPPING = new("BufferMapCallbackInfo", callback=_ON_MAPPED)
+
+
+def check(doing: str) -> None:
+    """Raises what wgpu has reported. It would abort the process if given the faulty object."""
+    if _errors and (message := _errors.pop(threading.get_ident(), None)) is not None:
+        raise DeviceError(f"{doing} failed: {message}")
+
+
+def open_gpu(index: int) -> Gpu:
+    with _opening:
+        if index not in _opened:
+            _opened[index] = Gpu(adapters()[index])
+        return _opened[index]
+
+
+class Gpu:
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter, self.handle = adapter, _request_device(adapter)
+        self.queue = lib.wgpuDeviceGetQueue(self.handle)
+        # Held from a submit to the end of its wait, since any thread's call may end a mapping.
+        self._lock = threading.Lock()
+
+    def encode(self, record: Callable[[Any], None]) -> Any:
+        """A command buffer, which can be submitted once."""
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self.handle, NULL)
+        try:
+            record(encoder)
+            commands = lib.wgpuCommandEncoderFinish(encoder, NULL)
+        finally:
+            lib.wgpuCommandEncoderRelease(encoder)
+        check("encoding commands")
+        return ffi.gc(commands, lib.wgpuCommandBufferRelease)
+
+    def run(
+        self, commands: Any, mapped: Sequence[Buffer], meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        """One submit, and the wait for it. `mapped` are the host's buffers that it copies."""
+        with self._lock:
+            for buffer in mapped:
+                buffer.unmap()
+            lib.wgpuQueueSubmit(self.queue, 1, [commands])
+            try:
+                if meanwhile:
+                    meanwhile()
+            finally:
+                for buffer in mapped:
+                    buffer.request_map()
+                lib.wgpuDevicePoll(self.handle, True, NULL)
+                check("running commands")
+                for buffer in mapped:
+                    buffer.take_map()
+
+    def write(self, buffer: Buffer, array: Array) -> None:
+        """It takes effect before the next submit."""
+        lib.wgpuQueueWriteBuffer(self.queue, buffer.handle, 0, ffi.from_buffer(array), array.nbytes)
+
+    def copy(self, copies: Sequence[Copy]) -> None:
+        ends = dict.fromkeys(buffer for copy in copies for buffer in (copy[0], copy[2]))
+        commands = self.encode(lambda encoder: record_copies(encoder, copies))
+        self.run(commands, [buffer for buffer in ends if buffer.purpose in _MAP_MODES])
+
+
+def _request_device(adapter: Adapter) -> Any:
+    features, answers = ffi.new("WGPUFeatureName[]", adapter.features), []
+    descriptor = new(
+        "DeviceDescriptor",
+        requiredFeatureCount=len(features),
+        requiredFeatures=features,
+        requiredLimits=adapter.limits,
+        deviceLostCallbackInfo={"callback": _ON_LOSS},
+        uncapturedErrorCallbackInfo={"callback": _ON_ERROR},
+    )
+    answer = ffi.callback(
+        "WGPURequestDeviceCallback", lambda *args: answers.append((args[1], text(args[2])))
+    )
+    lib.wgpuAdapterRequestDevice(adapter.handle, descriptor, {"callback": answer})
+    ((handle, message),) = answers  # wgpu answers before it returns
+    if not handle:
+        raise DeviceError(f"{adapter.device.name} could not be opened: {message}")
+    return handle
+
+
+class Buffer:
+    """The host has the `bytes` of a staging buffer, and of a read-back one after a run."""
+
+    def __init__(self, gpu: Gpu, size: int, purpose: Purpose, stats: Stats) -> None:
+        self.gpu, self.size, self.purpose, self._stats = gpu, aligned(size), purpose, stats
+        self._counted = 0 if purpose in _MAP_MODES else self.size
+        self._mapped = False
+        self._address = None
+        descriptor = new("BufferDescriptor", usage=_USAGE[purpose], size=self.size)
+        self.handle = lib.wgpuDeviceCreateBuffer(gpu.handle, descriptor)
+        check(f"allocating {self.size:,} more bytes")
+        stats.allocations += 1
+        stats.device_bytes += self._counted
+        if purpose == "staging":
+            gpu.run(gpu.encode(lambda encoder: None), [self])
+
+    def unmap(self) -> None:
+        if self._mapped:
+            self._mapped = False
+            lib.wgpuBufferUnmap(self.handle)
+
+    def request_map(self) -> None:
+        lib.wgpuBufferMapAsync(self.handle, _MAP_MODES[self.purpose], 0, self.size, _MAPPING[0])
+
+    def take_map(self) -> None:
+        self._mapped = True
+        if self.purpose == "staging":
+            address = lib.wgpuBufferGetMappedRange(self.handle, 0, self.size)
+        else:
+            address = lib.wgpuBufferGetConstMappedRange(self.handle, 0, self.size)
+        if address != self._address:
+            self._address = address
+            self.bytes: Array = np.frombuffer(ffi.buffer(address, self.size), np.uint8)
+
+    def read(self, offset: int, size: int) -> Array:
+        readback = Buffer(self.gpu, size, "readback", Stats())
+        try:
+            self.gpu.copy([(self, offset, readback, 0, size)])
+            return readback.bytes[:size].copy()
+        finally:
+            readback.free()
+
+    def free(self) -> None:
+        if self.handle is not None:
+            # Releasing alone would leave the memory with the bind groups of idle plans.
+            lib.wgpuBufferDestroy(self.handle)
+            lib.wgpuBufferRelease(self.handle)
+            self._stats.device_bytes -= self._counted
+            self.handle = None
+
+
+# From a buffer and an offset, to a buffer and an offset, so many bytes.
+Copy = tuple[Buffer, int, Buffer, int, int]
+
+
+def record_copies(encoder: Any, copies: Iterable[Copy]) -> None:
+    for source, start, target, offset, size in copies:
+        lib.wgpuCommandEncoderCopyBufferToBuffer(
+            encoder, source.handle, start, target.handle, offset, (size + 3) // 4 * 4
+        )

@@ -1,0 +1,262 @@
+"""A plan as one compute pass.
+
+A command buffer cannot be submitted twice. So while the device works on a run that was like the
+last, the host encodes the commands for one more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from texelrt.backends.base import Data, Stats
+from texelrt.backends.buffers import Parameters, failure, write_array
+from texelrt.backends.memory import Arena, BufferArray, Pool
+from texelrt.backends.webgpu.api import NULL, ffi, lib, new
+from texelrt.backends.webgpu.gpu import Buffer, Copy, Gpu, Purpose, record_copies
+from texelrt.backends.webgpu.pipelines import Pipeline, Range, bind_group
+from texelrt.errors import DeviceError
+from texelrt.plan import memory
+from texelrt.plan.memory import ALIGNMENT, Place
+from texelrt.plan.plan import Plan
+from texelrt.primitives.tensor import Tensor
+from texelrt.primitives.types import Array
+
+_TIMED_STEPS = 2048  # a query set holds at most 4096 timestamps
+# A pipeline, a bind group and a grid.
+Dispatch = tuple[Any, Any, int, int]
+
+
+class Resources:
+    """What all of a session's plans share, since only one runs at a time."""
+
+    def __init__(self, gpu: Gpu, stats: Stats) -> None:
+        self.gpu, self.stats = gpu, stats
+        self.pool = Pool(self.allocate, gpu.adapter.block_bytes)
+        purposes: list[Purpose] = ["device", "device", "staging", "readback"]
+        self._arenas = [
+            Arena(partial(self.allocate, purpose=purpose), gpu.adapter.block_bytes)
+            for purpose in purposes
+        ]
+        self.working, self.inputs, self.staging, self.readback = self._arenas
+
+    def allocate(self, size: int, purpose: Purpose = "device") -> Buffer:
+        return Buffer(self.gpu, size, purpose, self.stats)
+
+    @property
+    def generation(self) -> int:
+        return sum([arena.generation for arena in self._arenas])
+
+    def free(self) -> None:
+        self.pool.free()
+        for arena in self._arenas:
+            arena.free()
+
+
+class Passes:
+    def __init__(
+        self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
+    ) -> None:
+        self._plan, self._pipelines, self._shared, self._gpu = plan, pipelines, shared, shared.gpu
+        self._companions = memory.companions(plan)
+        tensors = [*plan.inputs, *self._companions]
+        self._parameters = Parameters(plan, tensors, self._gpu.adapter.capabilities.binding_bytes)
+        self._room = [0] * len(tensors)
+        self._ranges = dict(weights)
+        self._symbols: Sequence[int] | None = None
+        self._generation = -1
+        self._checked = [step for step in plan.steps if step.program.errors]
+        self._uniforms = shared.allocate(self._parameters.bytes + ALIGNMENT, "uniform")
+        self._status = shared.allocate(ALIGNMENT * max(1, len(self._checked)))
+        self._groups: list[Any] = []
+        self._dispatches: list[Dispatch] = []
+        self._next: Any = None  # commands for a run of this shape from the host to the host
+
+    def run(
+        self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
+    ) -> list[Data]:
+        shared, outputs = self._shared, self._plan.outputs
+        repeated = symbols == self._symbols and self._generation == shared.generation
+        if not repeated:
+            self._resize(symbols)
+        shapes, kept = self._numbers.shapes, {}
+        if True in resident:
+            wanted = {at: (outputs[at], shapes[at]) for at, stays in enumerate(resident) if stays}
+            kept = shared.pool.arrays(wanted)
+        plain = self._write(feeds) and not kept
+        commands, self._next = self._next, None
+        if commands is None or not plain:
+            commands = self._encode(feeds, kept)
+        prepare = partial(self._prepare, feeds) if plain and repeated else None
+        self._gpu.run(commands, self._mapped, prepare)
+        shared.stats.submits += 1
+        shared.stats.dispatches += len(self._pipelines)
+        if self._checked:
+            self._check_status()
+        return [kept[at] if at in kept else self._result(at) for at in range(len(outputs))]
+
+    def _write(self, feeds: Sequence[Data]) -> bool:
+        """Stages the inputs that are on the host, and tells whether all are."""
+        blocks, on_host = self._shared.staging.blocks, True
+        for place, feed in zip(self._inputs, feeds, strict=True):
+            if isinstance(feed, np.ndarray):
+                write_array(blocks[place.block].bytes[place.offset :], feed, feed.dtype)
+            else:
+                on_host = False
+        return on_host
+
+    def _result(self, at: int) -> Array:
+        tensor, place = self._plan.outputs[at], self._outputs[at]
+        data = self._shared.readback.blocks[place.block].bytes
+        view = np.ndarray(self._numbers.shapes[at], tensor.storage.dtype, data, place.offset)
+        return view.astype(tensor.dtype)
+
+    def _check_status(self) -> None:
+        block, offset, size = _range(self._shared.readback, self._outputs[-1])
+        codes = block.bytes[offset : offset + size].view(np.uint32)[:: ALIGNMENT // 4].tolist()
+        if any(codes):
+            self._gpu.write(self._status, np.zeros(size, np.uint8))
+            raise failure(self._checked, codes)
+
+    def _resize(self, symbols: Sequence[int]) -> None:
+        self._symbols = self._next = None
+        numbers = self._numbers = self._parameters.evaluate(symbols)
+        outgrown = any(map(int.__gt__, numbers.sizes, self._room))
+        if outgrown or self._generation != self._shared.generation:
+            self._generation = -1
+            self._room = self._parameters.grown(self._room, numbers)
+            self._arrange()
+            self._shared.stats.recordings += 1
+            self._generation = self._shared.generation
+        self._gpu.write(self._uniforms, numbers.parameters)
+        values = numbers.parameters.tolist()
+        self._dispatches = [
+            (pipeline.handle, group, values[at // 4], values[at // 4 + 1])
+            for pipeline, group, at in zip(
+                self._pipelines, self._groups, self._parameters.grids, strict=True
+            )
+        ]
+        self._symbols = symbols
+
+    def _arrange(self) -> None:
+        plan, shared, block = self._plan, self._shared, self._gpu.adapter.block_bytes
+        room = dict(zip(self._parameters.tensors, self._room, strict=True))
+        # A dispatch may not read and write one buffer, so tensors alive together share none.
+        working = memory.arrange(room, self._companions, block_bytes=0)
+        self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
+        sizes = [room[tensor] for tensor in plan.outputs] + [ALIGNMENT * len(self._checked)]
+        self._outputs = memory.side_by_side(sizes, block)
+        shared.working.reserve(memory.block_sizes(working.values()))
+        shared.inputs.reserve(memory.block_sizes(self._inputs))
+        shared.staging.reserve(memory.block_sizes(self._inputs))
+        shared.readback.reserve(memory.block_sizes(self._outputs))
+        self._mapped = shared.staging.blocks + shared.readback.blocks
+        self._ranges |= {t: _range(shared.working, place) for t, place in working.items()}
+        self._ranges |= {
+            t: _range(shared.inputs, p) for t, p in zip(plan.inputs, self._inputs, strict=True)
+        }
+        self._groups = [
+            bind_group(self._gpu, pipeline, self._bindings(at))
+            for at, pipeline in enumerate(self._pipelines)
+        ]
+
+    def _bindings(self, at: int) -> list[Range]:
+        step = self._plan.steps[at]
+        size = memory.aligned(4 * len(step.program.uniforms) or 4)
+        return [(self._uniforms, self._parameters.uniforms[at], size)] + [
+            self._ranges[tensor]
+            if tensor
+            else (self._status, ALIGNMENT * self._checked.index(step), 16)
+            for tensor in step.program.tensors
+        ]
+
+    def _prepare(self, feeds: Sequence[Data]) -> None:
+        self._next = self._encode(feeds, {})
+
+    def _encode(self, feeds: Sequence[Data], kept: dict[int, BufferArray[Buffer]]) -> Any:
+        def record(encoder: Any) -> None:
+            record_copies(encoder, self._uploads(feeds))
+            _record_pass(encoder, self._dispatches)
+            record_copies(encoder, self._downloads(kept))
+
+        return self._gpu.encode(record)
+
+    def _uploads(self, feeds: Sequence[Data]) -> list[Copy]:
+        shared, copies = self._shared, []
+        for feed, place, size in zip(feeds, self._inputs, self._numbers.sizes, strict=False):
+            source = shared.staging.blocks[place.block], place.offset
+            if isinstance(feed, BufferArray):
+                source = feed.lease.buffer, feed.offset
+            copies.append((*source, shared.inputs.blocks[place.block], place.offset, size))
+        return copies
+
+    def _downloads(self, kept: dict[int, BufferArray[Buffer]]) -> list[Copy]:
+        readback, copies = self._shared.readback, []
+        sizes = dict(zip(self._parameters.tensors, self._numbers.sizes, strict=True))
+        for at, (tensor, place) in enumerate(zip(self._plan.outputs, self._outputs, strict=False)):
+            target = _range(readback, place)[:2]
+            if at in kept:
+                target = kept[at].lease.buffer, kept[at].offset
+            copies.append((*self._ranges[tensor][:2], *target, sizes[tensor]))
+        if self._checked:
+            copies.append((self._status, 0, *_range(readback, self._outputs[-1])))
+        return copies
+
+    def profile(self, symbols: Sequence[int], feeds: Sequence[Data]) -> list[float]:
+        gpu, steps = self._gpu, range(0, len(self._pipelines), _TIMED_STEPS)
+        if not gpu.adapter.has_timestamps:
+            raise DeviceError("this device has no timestamps")
+        self.run(symbols, feeds, [False] * len(self._plan.outputs))
+        runs = [
+            np.concatenate([_time(gpu, self._dispatches[at : at + _TIMED_STEPS]) for at in steps])
+            for _ in range(1 if gpu.adapter.device.kind == "software" else 7)
+        ]
+        return list(np.median(runs, axis=0).tolist())
+
+    def close(self) -> None:
+        self._next, self._groups, self._dispatches = None, [], []
+        self._uniforms.free()
+        self._status.free()
+
+
+def _range(arena: Arena[Buffer], place: Place) -> Range:
+    return arena.blocks[place.block], place.offset, place.size
+
+
+def _record_pass(encoder: Any, dispatches: Sequence[Dispatch], descriptor: Any = NULL) -> None:
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_group = lib.wgpuComputePassEncoderSetBindGroup
+    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
+    for pipeline, group, x, y in dispatches:
+        set_pipeline(compute, pipeline)
+        set_group(compute, 0, group, 0, NULL)
+        dispatch(compute, x, y, 1)
+    lib.wgpuComputePassEncoderEnd(compute)
+    lib.wgpuComputePassEncoderRelease(compute)
+
+
+def _time(gpu: Gpu, dispatches: Sequence[Dispatch]) -> Array:
+    """The seconds that each takes. WebGPU has timestamps only at the ends of a pass."""
+    count = 2 * len(dispatches)
+    descriptor = new("QuerySetDescriptor", type=lib.WGPUQueryType_Timestamp, count=count)
+    queries = ffi.gc(lib.wgpuDeviceCreateQuerySet(gpu.handle, descriptor), lib.wgpuQuerySetRelease)
+    results = Buffer(gpu, 8 * count, "queries", Stats())
+
+    def record(encoder: Any) -> None:
+        stamps = new("PassTimestampWrites", querySet=queries)
+        for at, dispatch in enumerate(dispatches):
+            stamps.beginningOfPassWriteIndex, stamps.endOfPassWriteIndex = 2 * at, 2 * at + 1
+            _record_pass(encoder, [dispatch], new("ComputePassDescriptor", timestampWrites=stamps))
+        lib.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, results.handle, 0)
+
+    try:
+        gpu.run(gpu.encode(record), [])
+        ticks = results.read(0, 8 * count).view(np.int64)
+    finally:
+        results.free()
+    period: float = lib.wgpuQueueGetTimestampPeriod(gpu.queue)
+    return np.maximum(ticks[1::2] - ticks[::2], 0) * (period * 1e-9)
