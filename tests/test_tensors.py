@@ -81,3 +81,19 @@ def test_a_tensor_shares_no_memory_with_arrays():
     assert texelrt.Tensor([0.5]).dtype == np.float32
     with pytest.raises(texelrt.InputError, match="do not make an array"):
         texelrt.Tensor([[1], [2, 3]])
+
+
+def test_a_session_pickles_with_its_weights_and_options(tmp_path):
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+    x, w, path = floats(2, 4), floats(4, 3), tmp_path / "model.onnx"
+    path.write_bytes(model_of(nodes, {"x": x}, ["y", "w"], {"w": w}).SerializeToString())
+    with texelrt.flags.override(shape_uniforms=False), open_session(path) as session:
+        saved = pickle.dumps(session)
+    path.unlink()
+    with pickle.loads(saved) as copy:
+        y, weight = copy.run(None, {"x": x})
+        assert_close(y, x @ w)
+        weight[:] = 0
+        assert_close(copy.run(["w"], {"x": x})[0], w)
+        assert copy.device == session.device
+        assert copy._context.strict and not copy._context.options.flags.shape_uniforms

@@ -17,10 +17,11 @@ from texelrt import flags as flag_table
 from texelrt.backends.base import Device, Options, Stats
 from texelrt.errors import DeviceError, InputError, OptionError, TexelError
 from texelrt.graph.load import Source, load_model
-from texelrt.graph.model import Port
+from texelrt.graph.model import Graph, Model, Port
 from texelrt.graph.rewrite import rewrite
 from texelrt.runtime import warmup
 from texelrt.runtime.context import Context
+from texelrt.runtime.forward import forward, may_forward
 from texelrt.runtime.host import Host
 from texelrt.runtime.inputs import Inputs
 from texelrt.runtime.profile import Profile, time_stage
@@ -42,7 +43,10 @@ class NodeArg:
 
 
 class InferenceSession:
-    """A model on a device. Shaders are compiled at the first run."""
+    """A model on a device. Shaders are compiled at the first run.
+
+    It pickles as its model and its options, and reopens on the device that it then finds.
+    """
 
     def __init__(
         self,
@@ -53,12 +57,10 @@ class InferenceSession:
         strict: bool = False,
         **flags: object,
     ) -> None:
-        if precision not in ("f32", "f16"):
-            cure = flag_table.suggest(str(precision), ("f32", "f16"))
-            raise OptionError(f"there is no precision {precision!r}; {cure}")
-        options = Options(flag_table.resolve(**flags), precision == "f16")
-        self._device = _chosen(backend, device, strict)
-        self._model = load_model(model)
+        options = Options(flag_table.resolve(**flags), is_half(precision))
+        self._device = chosen_device(backend, device, strict)
+        self._arguments = backend, device, precision, strict
+        self._model = model if isinstance(model, Model) else load_model(model)
         self._graph = rewrite(self._model.graph)
         self._model.graph = self._graph  # which lets go of the weights that were merged
         self._context = Context(None, options, strict, Host(self._model.opsets))
@@ -66,8 +68,9 @@ class InferenceSession:
         if self._device.backend != "host":
             module = backends.backend_module(self._device.backend)
             self._context.engine = module.open_engine(self._device, options)
-        self._place = Place(self._device, options.flags)
+        self._place = Place(self._device, options.flags, strict=strict)
         self._inputs, self._listing = Inputs(self._graph, self._place), options.listing
+        self._tiny = may_forward(self._graph, self._context)
         self._for_host: tuple[object, frozenset[str]] = None, frozenset()
         self._outputs = tuple(port.name for port in self._graph.outputs)
         self._programs: dict[tuple[Any, ...], Program] = {}
@@ -106,7 +109,8 @@ class InferenceSession:
             borrowed = set(map(id, values.values()))
             program = self._program(output_names, values)
             for_host = self._wanted_on_host(on_device) if on_device else program.outputs
-            results = program.run(values, for_host)
+            forwarded = forward(program, values) if self._tiny and not on_device else None
+            results = forwarded or program.run(values, for_host)
             if self._listing.unmatched:
                 self._listing.hint()
         if not on_device:
@@ -185,6 +189,17 @@ class InferenceSession:
         with self._lock:
             self._closer()
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The weights go along, since another machine need not have the file."""
+        flags, defaults = vars(self._context.options.flags), vars(flag_table.Flags())
+        changed = {name: value for name, value in flags.items() if value != defaults[name]}
+        return self._model, self._arguments, changed
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        model, arguments, flags = state
+        _freeze(model.graph)
+        InferenceSession.__init__(self, model, *arguments, **flags)
+
     def __enter__(self) -> Self:
         return self
 
@@ -192,7 +207,14 @@ class InferenceSession:
         self.close()
 
 
-def _chosen(backend: str, wanted: int | str | None, strict: bool) -> Device:
+def is_half(precision: str) -> bool:
+    if precision not in ("f32", "f16"):
+        cure = flag_table.suggest(str(precision), ("f32", "f16"))
+        raise OptionError(f"there is no precision {precision!r}; {cure}")
+    return precision == "f16"
+
+
+def chosen_device(backend: str, wanted: int | str | None, strict: bool) -> Device:
     device = backends.choose_device(backend, wanted)
     if device.backend == "host" and backend == "auto":
         reasons = "; ".join(
@@ -204,6 +226,16 @@ def _chosen(backend: str, wanted: int | str | None, strict: bool) -> Device:
     elif device.backend == "host" and strict:
         raise OptionError("strict forbids the host back end")
     return device
+
+
+def _freeze(graph: Graph) -> None:
+    """Pickling forgets that an array is read-only, which is how `_owned` knows a constant."""
+    for array in graph.constants.values():
+        array.flags.writeable = False
+    for node in graph.nodes:
+        for value in node.attributes.values():
+            if isinstance(value, Graph):
+                _freeze(value)
 
 
 def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:

@@ -1,0 +1,158 @@
+"""Binds the arguments of a Python call to an op's inputs, by ONNX's schema for it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import defs, helper
+
+import texelrt.ops  # noqa: F401  (fills the table)
+from texelrt.errors import InputError
+from texelrt.graph.schemas import find_schema
+from texelrt.ops.table import OPS
+from texelrt.primitives.types import Array, DType
+from texelrt.runtime.eager import OPSET, Operator
+from texelrt.runtime.tensor import Tensor, host_copy
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z][A-Z])(?=[A-Z][a-z])")
+_KEYWORDS = ("and", "or", "not")
+
+
+@cache
+def operators() -> dict[str, Operator]:
+    """By function name: each op that has a lowering or a function body, and takes no graph."""
+    schemas: list[Any] = defs.get_all_schemas()
+    bodies = {
+        ("", schema.name)
+        for schema in schemas
+        if not schema.domain and (schema.has_function or schema.has_context_dependent_function)
+    }
+    found: dict[str, Operator] = {}
+    for domain, op_type in sorted({*OPS, *bodies}):
+        schema: Any = find_schema(op_type, domain, OPSET)
+        opset = 1 if domain else OPSET
+        if not schema and (schema := find_schema(op_type, domain, defs.onnx_opset_version())):
+            opset = schema.since_version
+        if schema and not _takes_tensors(schema):
+            continue
+        name = _WORD_BREAK.sub("_", op_type.replace("NaN", "Nan")).lower()
+        found.setdefault(name + "_" * (name in _KEYWORDS), Operator(op_type, domain, opset))
+    return found
+
+
+def _takes_tensors(schema: Any) -> bool:
+    kinds = (int(attribute.type) for attribute in schema.attributes.values())
+    return onnx.AttributeProto.GRAPH not in kinds and all(
+        any(kind.startswith("tensor") for kind in formal.types)
+        for formal in (*schema.inputs, *schema.outputs)
+    )
+
+
+class Binder:
+    """An op from outside the standard has no schema: its inputs go by position, as they are."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._op_type = operator.op_type
+        schema: Any = find_schema(operator.op_type, operator.domain, operator.opset)
+        formals = schema.inputs if schema else []
+        self.inputs: list[str] = [formal.name for formal in formals]
+        self.attributes: list[str] = sorted(schema.attributes) if schema else []
+        self._outputs: int = max(1, schema.min_output) if schema else 1
+        self._variables = [formal.type_str for formal in formals]
+        self._allowed = [_dtypes(formal.types) for formal in formals]
+
+    def bind(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[list[Tensor | Array | None], dict[str, Any], int]:
+        """The operands, the attributes and the number of outputs."""
+        given, attributes = list(arguments), {}
+        for name, value in keywords.items():
+            if name in self.inputs:
+                at = self.inputs.index(name)
+                if at < len(arguments):
+                    raise InputError(f"{self._op_type} got its input {name!r} twice")
+                given += [None] * (at + 1 - len(given))
+                given[at] = value
+            elif name != "outputs" and value is not None:
+                attributes[name] = _attribute(name, value)
+        operands = self._typed(given)
+        outputs = keywords.get("outputs") or attributes.get("num_outputs") or self._outputs
+        if self._op_type == "Split" and len(operands) > 1 and operands[1] is not None:
+            outputs = operands[1].size
+        if not isinstance(outputs, int) or outputs < 1:
+            raise InputError(f"the number of outputs cannot be {outputs!r}")
+        return operands, attributes, outputs
+
+    def _typed(self, given: list[Any]) -> list[Tensor | Array | None]:
+        """Numbers and lists take the type of the operands that they must agree with."""
+        types: dict[str, DType] = {}
+        operands = list(given)
+        for at in sorted(range(len(given)), key=lambda at: _firmness(given[at]), reverse=True):
+            if given[at] is None:
+                continue
+            if not self.inputs:
+                operands[at] = given[at] if isinstance(given[at], Tensor) else _array(given[at])
+                continue
+            formal = min(at, len(self.inputs) - 1)  # the last may repeat
+            variable, allowed = self._variables[formal], self._allowed[formal]
+            what = f"the input {self.inputs[formal]!r} of {self._op_type}"
+            operand = operands[at] = _operand(given[at], types.get(variable), allowed, what)
+            if operand.dtype not in allowed:
+                names = ", ".join(sorted(dtype.name for dtype in allowed))
+                raise InputError(f"{what} takes {names}; not {operand.dtype}")
+            if types.setdefault(variable, operand.dtype) != operand.dtype:
+                raise InputError(
+                    f"{what} is {operand.dtype}, but must be {types[variable]} as the others are; "
+                    "convert one with cast(x, to=...)"
+                )
+        return operands
+
+
+def _firmness(value: Any) -> int:
+    """2 for what keeps its type; else floats come before integers."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return 1 if value.dtype == np.float64 and not isinstance(value, Tensor) else 2
+    return int(isinstance(value, float))
+
+
+def _array(value: Any) -> Array:
+    plain = type(value) is np.ndarray and value.dtype.isnative and value.dtype != np.float64
+    return value if plain else host_copy(value)
+
+
+def _operand(value: Any, dtype: DType | None, allowed: set[DType], what: str) -> Tensor | Array:
+    if isinstance(value, Tensor):
+        return value
+    array = _array(value)
+    if _firmness(value) == 2 or array.dtype.kind not in "biuf":
+        return array
+    if dtype is None:
+        usual = (array.dtype, *map(np.dtype, ("float32", "int64", "int32")))
+        dtype = next((each for each in usual if each in allowed), array.dtype)
+    with np.errstate(all="ignore"):
+        result: Array = np.asarray(value).astype(dtype)
+    if dtype.kind in "biu" and not np.array_equal(result, value):
+        raise InputError(f"{what} is {dtype} here, which cannot hold {value!r}")
+    return result
+
+
+def _attribute(name: str, value: Any) -> Any:
+    if name in _TYPE_ATTRIBUTES and not isinstance(value, int):
+        try:
+            return helper.np_dtype_to_tensor_dtype(np.dtype(value))
+        except (TypeError, ValueError):
+            raise InputError(f"{name} takes a type such as np.float32, not {value!r}") from None
+    if isinstance(value, Tensor):
+        return value.numpy()
+    return int(value) if isinstance(value, bool) else value
+
+
+def _dtypes(kinds: Sequence[str]) -> set[DType]:
+    names = (kind[7:-1].upper() for kind in kinds if kind.startswith("tensor("))
+    return {helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(n)) for n in names}
