@@ -1,5 +1,8 @@
 import pytest
 from gpu_tools import CONFIGS
+from spirv_tools import Checker
+
+from texelrt.shader import spirv
 
 
 @pytest.fixture(params=CONFIGS)
@@ -14,3 +17,18 @@ def no_disk_cache():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TEXELRT_CACHE_DIR", "")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spirv_checker():
+    checker = Checker(spirv.write)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(spirv, "write", checker.write)
+        yield checker
+
+
+@pytest.fixture(autouse=True)
+def valid_spirv(spirv_checker):
+    """Every module that a test makes must pass spirv-val."""
+    yield
+    spirv_checker.check()

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 from typing import Annotated
 
@@ -14,6 +15,10 @@ Runs = Annotated[
     int | None,
     typer.Option(min=1, help="How many runs to time. Otherwise about two seconds' worth."),
 ]
+Profile = Annotated[bool, typer.Option("--profile", help="Also show each kernel's time.")]
+Trace = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Save the kernels' times for Perfetto, as JSON.")
+]
 _SECONDS, _FEWEST_RUNS = 2.0, 5
 
 
@@ -23,6 +28,8 @@ def bench(
     dims: options.Dims = None,
     shapes: options.Shapes = None,
     runs: Runs = None,
+    profile: Profile = False,
+    trace: Trace = None,
     backend: options.Backend = "auto",
     device: options.Device = None,
     precision: options.Precision = "f32",
@@ -53,7 +60,14 @@ def bench(
             ("nodes on the host", stats.host_nodes),
             ("device memory", f"{stats.device_bytes / 2**20:,.1f} MiB"),
         ]
-    table(("measure", "value"), rows)
+        table(("measure", "value"), rows)
+        if profile or trace:
+            kernels = session.profile(feeds)
+            for line in ["", *str(kernels).splitlines()] if profile else []:
+                say(line)
+            if trace:
+                kernels.write_trace(trace)
+                say(f"Saved the trace to {trace}; open it at ui.perfetto.dev")
 
 
 def _times(call: Callable[[], object], runs: int, seconds: float = 0.0) -> list[float]:

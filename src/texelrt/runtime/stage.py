@@ -28,6 +28,7 @@ class Stage:
         self.refusal: str | None = None  # why the node at `end` was not lowered
         self.repeats = False  # whether that is because it holds a loop
         asked = self._trace(tracer, len(program.nodes))
+        self.refused = None if self.refusal is None else program.nodes[self.end]
         self._copies: dict[str, str] = {}
         self._on_host: dict[str, Callable[[Sequence[int]], Any]] = {}
         self._outputs: dict[str, int] = {}

@@ -9,7 +9,7 @@ from texelrt.backends.base import Executable, Options
 from texelrt.backends.memory import Arena, Pool, Weights
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
-from texelrt.backends.vulkan.pipelines import compile_pipeline
+from texelrt.backends.vulkan.pipelines import Compiler
 from texelrt.backends.vulkan.replay import Replay, Resources
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Target
@@ -22,7 +22,8 @@ class VulkanEngine:
         capabilities = gpu.physical.capabilities.without(flags.disable)
         self.target: Target = ComputeTarget(capabilities, options.half, not flags.shape_uniforms)
         self._gpu = gpu
-        self._shaders = ShaderStore(options, partial(compile_pipeline, gpu))
+        compiler = Compiler(gpu, options.cache)
+        self._shaders = ShaderStore(options, compiler.compile, restore=compiler.restore)
         queue = Queue(gpu, stats)
         block_bytes = gpu.physical.block_bytes
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import Buffer, Gpu
+from texelrt.cache import DiskCache, code_digest
+from texelrt.errors import DeviceError
 from texelrt.shader import spirv
 from texelrt.shader.ir import Shader
 
@@ -28,7 +31,64 @@ class Pipeline:
         lib.vkDestroyDescriptorSetLayout(gpu.handle, self.set_layout, NULL)
 
 
-def compile_pipeline(gpu: Gpu, shader: Shader) -> Pipeline:
+class Compiler:
+    """Keeps each shader's SPIR-V on disk, with what the driver made of it."""
+
+    def __init__(self, gpu: Gpu, cache: DiskCache) -> None:
+        self._gpu, self._cache = gpu, cache
+        physical, facts = gpu.physical, gpu.physical.properties
+        self._driver = (
+            f"{physical.device} {facts.vendorID} {facts.deviceID} {facts.driverVersion} "
+            f"{bytes(facts.pipelineCacheUUID).hex()} {physical.dialect}"
+        )
+
+    def _key(self, shader: Shader) -> str:
+        return f"pipeline {code_digest()} {self._driver} {shader.key}"
+
+    def compile(self, shader: Shader) -> Pipeline:
+        code = spirv.write(shader, self._gpu.physical.dialect)
+        with _driver_cache(self._gpu, b"") as made:
+            pipeline = _pipeline(self._gpu, shader, code, made)
+            if self._cache.folder:
+                entry = len(code).to_bytes(4, "little") + code + _data(self._gpu, made)
+                self._cache.put(self._key(shader), entry)
+        return pipeline
+
+    def restore(self, shader: Shader) -> Pipeline | None:
+        entry = self._cache.get(self._key(shader)) if self._cache.folder else None
+        if entry is None:
+            return None
+        end = 4 + int.from_bytes(entry[:4], "little")
+        try:
+            with _driver_cache(self._gpu, entry[end:]) as made:
+                return _pipeline(self._gpu, shader, entry[4:end], made)
+        except DeviceError:
+            return None
+
+
+@contextmanager
+def _driver_cache(gpu: Gpu, data: bytes) -> Iterator[Any]:
+    new = Structs()
+    start = ffi.from_buffer(data) if data else NULL
+    info = new("VkPipelineCacheCreateInfo", initialDataSize=len(data), pInitialData=start)
+    handle = create("PipelineCache", gpu.handle, info)
+    try:
+        yield handle
+    finally:
+        lib.vkDestroyPipelineCache(gpu.handle, handle, NULL)
+
+
+def _data(gpu: Gpu, made: Any) -> bytes:
+    """What the driver wants kept, or nothing if it will not say."""
+    size = ffi.new("size_t*")
+    if lib.vkGetPipelineCacheData(gpu.handle, made, size, NULL):
+        return b""
+    data = ffi.new("char[]", size[0])
+    failed = lib.vkGetPipelineCacheData(gpu.handle, made, size, data)
+    return b"" if failed else bytes(ffi.buffer(data, size[0]))
+
+
+def _layouts(gpu: Gpu, shader: Shader) -> tuple[Any, Any]:
     new = Structs()
     kinds = [_UNIFORM] + [_STORAGE] * len(shader.bindings)
     bindings = [(at, kind, 1, vk.VK_SHADER_STAGE_COMPUTE_BIT) for at, kind in enumerate(kinds)]
@@ -43,19 +103,26 @@ def compile_pipeline(gpu: Gpu, shader: Shader) -> Pipeline:
         setLayoutCount=1,
         pSetLayouts=new.array("VkDescriptorSetLayout", [set_layout]),
     )
-    layout = create("PipelineLayout", gpu.handle, info)
-    code = spirv.write(shader, gpu.physical.dialect)
+    return create("PipelineLayout", gpu.handle, info), set_layout
+
+
+def _pipeline(gpu: Gpu, shader: Shader, code: bytes, made: Any) -> Pipeline:
+    new = Structs()
     info = new(
         "VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code)
     )
     module, handle = create("ShaderModule", gpu.handle, info), ffi.new("VkPipeline*")
+    layout, set_layout = _layouts(gpu, shader)
     info = new(
         "VkComputePipelineCreateInfo", stage=_stage(new, gpu, shader, module)[0], layout=layout
     )
-    result = lib.vkCreateComputePipelines(gpu.handle, NULL, 1, info, NULL, handle)
+    result = lib.vkCreateComputePipelines(gpu.handle, made, 1, info, NULL, handle)
     lib.vkDestroyShaderModule(gpu.handle, module, NULL)
-    check(result, f"compiling {shader.key}")
-    return Pipeline(handle[0], layout, set_layout)
+    pipeline = Pipeline(handle[0], layout, set_layout)
+    if result < 0:
+        pipeline.destroy(gpu)
+    check(result, "vkCreateComputePipelines")
+    return pipeline
 
 
 def _stage(new: Structs, gpu: Gpu, shader: Shader, module: Any) -> Any:

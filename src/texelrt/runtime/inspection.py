@@ -1,0 +1,57 @@
+"""What a session makes of a model, found by watching one run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from texelrt.backends.buffers import weight_key
+from texelrt.plan.plan import Step
+from texelrt.runtime.control import is_control
+from texelrt.runtime.session import InferenceSession
+from texelrt.runtime.stage import Stage
+from texelrt.shader import spirv
+
+_SUFFIXES = {"vulkan": "txt", "webgpu": "wgsl", "gl": "frag"}
+
+
+class Inspection:
+    def __init__(self, session: InferenceSession, feeds: Mapping[str, Any]) -> None:
+        self._session = session
+        self._stages: set[Stage] = set()  # a loop's come many times
+        self.steps: list[tuple[Step, list[int]]] = []  # each with the shape of its result
+        self.hosted: dict[str, str] = {}  # the label of each node on the host, and the reason
+        self._weights: dict[Any, int] = {}
+        session._watch(feeds, self._see)
+        if session.device.backend == "host":
+            self.hosted = {node.label: "the back end is the host" for node in session._graph.nodes}
+
+    def _see(self, stage: Stage, symbols: list[int], values: Mapping[str, Any]) -> None:
+        if stage in self._stages:
+            return
+        self._stages.add(stage)
+        if plan := stage.plan:
+            for step in plan.steps:
+                self.steps.append((step, plan.scope.function(step.kernel.out.shape)(symbols)))
+            self._weights |= {weight_key(t): int(t.storage.bytes(t)) for t in plan.constants}
+        if stage.refused and not (stage.repeats or is_control(stage.refused)):
+            self.hosted[stage.refused.label] = str(stage.refusal)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self._weights.values())
+
+    def shader_files(self) -> dict[str, bytes]:
+        """By file name: each shader's source, and on Vulkan its SPIR-V too."""
+        device, sources = self._session.device, self._session._listing.sources
+        shaders = {step.program.shader.key: step.program.shader for step, _ in self.steps}
+        files = {}
+        for key, shader in shaders.items():
+            # Many fused ops make a key that is too long for a file's name.
+            name = key if len(key) <= 160 else f"{key[:135]}{key[-25:]}"
+            files[f"{name}.{_SUFFIXES[device.backend]}"] = sources[key](shader).encode()
+            if device.backend == "vulkan":
+                from texelrt.backends.vulkan.physical import physical_devices
+
+                files[f"{name}.spv"] = spirv.write(shader, physical_devices()[device.index].dialect)
+        return files
