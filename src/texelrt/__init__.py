@@ -14,7 +14,9 @@ from texelrt.errors import (
 )
 
 if TYPE_CHECKING:
+    from texelrt import compat, functional
     from texelrt.backends import devices
+    from texelrt.pytorch import from_torch
     from texelrt.runtime.session import InferenceSession
     from texelrt.runtime.tensor import Tensor
 
@@ -30,8 +32,11 @@ __all__ = [
     "TexelError",
     "UnsupportedError",
     "__version__",
+    "compat",
     "devices",
     "flags",
+    "from_torch",
+    "functional",
 ]
 
 # Imported on first use, so that `import texelrt` loads no driver and no onnx.
@@ -39,10 +44,13 @@ _LAZY = {
     "InferenceSession": "texelrt.runtime.session",
     "Tensor": "texelrt.runtime.tensor",
     "devices": "texelrt.backends",
+    "from_torch": "texelrt.pytorch",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name in ("compat", "functional"):
+        return import_module(f"texelrt.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'texelrt' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

@@ -88,10 +88,10 @@ class InferenceSession:
         return copy.copy(self._context.stats)
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._graph.inputs))
+        return list(map(node_arg, self._graph.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._graph.outputs))
+        return list(map(node_arg, self._graph.outputs))
 
     def run(
         self,
@@ -245,7 +245,7 @@ def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:
         context.engine.close()
 
 
-def _node_arg(port: Port) -> NodeArg:
+def node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
 
 
