@@ -14,6 +14,7 @@ from texelrt.kernels.kernel import Kernel, Target, moving
 from texelrt.plan.attention import find_attention
 from texelrt.plan.drafts import Draft, Use, Weight, as_columns, inverse_order, weigh
 from texelrt.plan.folding import Folder, foldable
+from texelrt.plan.outlining import Outliner, needs
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Attention, Contraction, Fed, Map, Primitive, Tensor
 from texelrt.primitives.walk import ancestors, reads, substitute
@@ -23,23 +24,33 @@ from texelrt.sizes.size import Size, exact_quotient, hint, product
 _CHEAP = 16  # operations that are quicker to repeat than to store and load
 _MOST_NODES = 600
 _MOST_DEPTH = 120
+_MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a software driver allows
 
 
 @dataclass
 class Fused:
     kernels: list[Kernel]  # in order; their layouts are still open
     operands: set[Tensor]  # what products multiply, and so may hold halves
+    exact: set[Tensor]  # the middles of what one op does, which never do
 
 
-def fuse(outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool = True) -> Fused:
+def fuse(
+    outputs: Sequence[Tensor], target: Target, folder: Folder, outliner: Outliner, merge: bool
+) -> Fused:
     """Without `merge`, only views are inlined, which is how fusion is checked against itself."""
-    return _Fuser(outputs, target, folder, merge).run()
+    return _Fuser(outputs, target, folder, outliner, merge).run()
 
 
 class _Fuser:
     def __init__(
-        self, outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool
+        self,
+        outputs: Sequence[Tensor],
+        target: Target,
+        folder: Folder,
+        outliner: Outliner,
+        merge: bool,
     ) -> None:
+        self.outliner = outliner
         self.outputs, self.target, self.folder, self.merge = set(outputs), target, folder, merge
         self.constant = foldable(ancestors(outputs)) - self.outputs
         self.uses: dict[Tensor, dict[Use, None]] = {tensor: {} for tensor in outputs}
@@ -51,7 +62,8 @@ class _Fuser:
         while self.waiting:
             _, tensor = heapq.heappop(self.waiting)
             self._place(tensor, list(self.uses.pop(tensor)))
-        return Fused([draft.finish() for draft in reversed(self.drafts)], self.operands)
+        kernels = [draft.finish() for draft in reversed(self.drafts)]
+        return Fused(kernels, self.operands, self.outliner.made)
 
     def _note(self, expr: Expr, within: Use) -> None:
         for use in within.uses_in(expr):
@@ -78,17 +90,26 @@ class _Fuser:
             self.operands.add(tensor)
 
     def _schedulable(self, tensor: Tensor, source: Primitive) -> Primitive:
-        if not isinstance(source, Contraction):
-            return source
-        attention = find_attention(source) if self.merge else None
+        attention = (
+            find_attention(source) if self.merge and isinstance(source, Contraction) else None
+        )
         if attention and self._fits(attention) and self.target.has_schedule(tensor, attention):
             if tensor.rank == 4:
                 tensor.order = (0, 2, 1, 3)  # heads side by side, as the next product reads them
             return attention
-        return source if self.target.has_schedule(tensor, source) else source.as_map()
+        source = self.outliner.fit(tensor, source)
+        if isinstance(source, Contraction) and not self.target.has_schedule(tensor, source):
+            return source.as_map()
+        return source
 
-    def _fits(self, source: Primitive) -> bool:
-        return len(reads(source.exprs)) < self.target.capabilities.bindings
+    def _fits(self, source: Attention) -> bool:
+        capabilities = self.target.capabilities
+        if capabilities.emulated and source.loops[0].extent > _MOST_EMULATED_KEYS:
+            return False
+        return len(needs(source.exprs)) < capabilities.bindings
+
+    def _must_store(self, tensor: Tensor) -> bool:
+        return tensor in self.outputs or tensor in self.outliner.made
 
     def _start(self, tensor: Tensor, variables: tuple[Var, ...], value: Expr) -> Use:
         draft = Draft(tensor, variables, value)
@@ -97,7 +118,7 @@ class _Fuser:
 
     def _place_map(self, tensor: Tensor, source: Map, uses: list[Use]) -> bool:
         weight, multiplies = weigh(source.value), isinstance(tensor.source, Contraction)
-        if tensor in self.outputs or not self._inlines(tensor, source, weight, uses):
+        if self._must_store(tensor) or not self._inlines(tensor, source, weight, uses):
             root = self._start(tensor, source.variables, source.value)
             root.draft.add(tensor, weight)
             root.draft.rows = set(root.space) if weight.loops else None
@@ -182,6 +203,7 @@ class _Fuser:
             use.draft.reads.discard(tensor)
         draft = use.draft
         draft.take_core(tensor, source, use.load, order)
+        draft.checks |= None in needs(source.exprs)
         space = moving((*source.variables, *source.loops))
         for at, expr in enumerate(source.exprs):
             is_score = isinstance(source, Attention) and at == 3
@@ -193,7 +215,7 @@ class _Fuser:
         self, tensor: Tensor, source: Primitive, uses: list[Use]
     ) -> tuple[int, ...] | None:
         """The layout in which its one reader is an epilogue of `tensor`, if it can be."""
-        if tensor in self.outputs or not self.merge:
+        if self._must_store(tensor) or not self.merge:
             return None
         use = uses[0]
         draft = use.draft
@@ -201,7 +223,8 @@ class _Fuser:
             return None
         if draft.core or draft.rows is not None:
             return None
-        if not self._has_room(use, tensor, reads(source.exprs), Weight()):
+        weight = Weight(checks=None in needs(source.exprs))
+        if not self._has_room(use, tensor, reads(source.exprs), weight):
             return None
         return inverse_order(use.load, draft.variables)
 

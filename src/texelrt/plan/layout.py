@@ -19,7 +19,8 @@ def lay_out(fused: Fused, outputs: Collection[Tensor], target: Target, half: boo
 
     def may_be_half(tensor: Tensor) -> bool:
         allowed = tensor.dtype == types.FLOAT16 or (half and tensor.type == "f32")
-        return allowed and target.capabilities.half_storage and tensor not in outputs
+        exact = tensor in outputs or tensor in fused.exact
+        return allowed and target.capabilities.half_storage and not exact
 
     for kernel in fused.kernels:
         out, sources = kernel.out, kernel.reads

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from texelrt.cache import DiskCache
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Kernel, Program, Target
+from texelrt.plan import work
+from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import Folder
-from texelrt.plan.fusion import fuse
 from texelrt.plan.layout import lay_out
+from texelrt.plan.pieces import Cuts
 from texelrt.plan.saved import Recipe, SavedPrograms
 from texelrt.primitives.tensor import Attention, Fed, Known, Tensor
-from texelrt.primitives.walk import nodes
-from texelrt.sizes.size import Dim, Scope, product
+from texelrt.sizes.size import Dim, Scope
 
 
 @dataclass(eq=False)
@@ -34,19 +35,7 @@ class Step:
 
     @property
     def flops(self) -> Dim:
-        """Of its products and reductions, with a multiply-add as two."""
-        kernel, core = self.kernel, self.kernel.core
-        if isinstance(core, Attention):
-            scores = product(v.extent for v in (*core.variables[:-1], core.loops[0]))
-            return 2 * scores * (core.variables[-1].extent + core.loops[1].extent)
-        if core:
-            return 2 * product(v.extent for v in (*core.variables, *core.loops))
-        rows = product(v.extent for v in kernel.variables if v not in kernel.columns)
-        loops = [expr for expr in nodes([kernel.value]) if expr.op == "reduce"]
-        return rows * sum(
-            product(v.extent for v in loop.binds) * (1 + (loop.args[0].op == "mul"))
-            for loop in loops
-        )
+        return work.flops(self.kernel)
 
 
 @dataclass(eq=False)
@@ -56,6 +45,7 @@ class Plan:
     inputs: list[Tensor]
     constants: list[Tensor]
     outputs: list[Tensor]  # stored in row-major order
+    cuts: Cuts
 
 
 def make_plan(
@@ -68,7 +58,7 @@ def make_plan(
     cache: DiskCache | None = None,
 ) -> Plan:
     """`outputs` are distinct, computed and not empty."""
-    fused = fuse(outputs, target, folder, merge)
+    fused, outputs, cuts = fuse_to_fit(outputs, target, folder, merge)
     lay_out(fused, set(outputs), target, half)
     steps = _steps(
         fused.kernels, scope, target, cache if isinstance(target, ComputeTarget) else None
@@ -76,7 +66,7 @@ def make_plan(
     tensors = dict.fromkeys(tensor for step in steps for tensor in step.tensors)
     inputs = [tensor for tensor in tensors if isinstance(tensor.source, Fed)]
     constants = [tensor for tensor in tensors if isinstance(tensor.source, Known)]
-    return Plan(scope, steps, inputs, constants, list(outputs))
+    return Plan(scope, steps, inputs, constants, outputs, cuts)
 
 
 def words_for(kernel: Kernel) -> str:
@@ -101,6 +91,8 @@ def _steps(
     for kernel, text, recipe in zip(kernels, texts, recipes, strict=True):
         if recipe not in made:
             made[recipe] = target.schedule(kernel, recipe[0])
+            for program in made[recipe] if target.capabilities.emulated else ():
+                work.check_passes(program)
         mine: dict[Tensor | None, Tensor] = dict(zip(originals[recipe], text.tensors, strict=True))
         # Scratch tensors that a schedule made stay shared: its dispatches never overlap another's.
         for program in made[recipe]:

@@ -13,6 +13,7 @@ from texelrt.plan.folding import Folder, array_key
 from texelrt.plan.plan import Plan, make_plan
 from texelrt.primitives.tensor import Tensor
 from texelrt.runtime.host import Host
+from texelrt.runtime.pieces import InPieces
 from texelrt.sizes.size import Scope
 
 
@@ -32,7 +33,8 @@ class Context:
         target, half, cache = self.engine.target, self.options.half, self.options.cache
         plan = make_plan(scope, outputs, target, self._folder, half, self.fuses, cache)
         self.stats.plans_built += 1
-        return plan, self.engine.load(plan)
+        executable = self.engine.load(plan)
+        return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
 
     def fold(self, node: Node, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs a node on constants, once, so that every plan gets the same arrays."""

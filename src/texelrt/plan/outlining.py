@@ -1,0 +1,175 @@
+"""Moves parts of an expression into tensors of their own, where one kernel cannot do it all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from texelrt import limits
+from texelrt.errors import UnsupportedError
+from texelrt.kernels.kernel import Capabilities, axes_in_memory
+from texelrt.primitives import expr as ex
+from texelrt.primitives import types
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.tensor import Contraction, Map, Primitive, Tensor, contraction, tensor
+from texelrt.primitives.walk import Rewriter, children, nodes, substitute
+from texelrt.sizes.index import Index, Var, unflatten
+from texelrt.sizes.size import Dim, ceil_div, hint, product
+
+# The most terms that one reduction takes. Mesa's software drivers silently end an invocation's
+# loops after 65535 passes in all; on a GPU, one long sum would leave most of the device idle.
+LONGEST_EMULATED = 2**14
+_LONGEST = 2**17
+_CHUNK = 4096
+_FOLD_KERNELS = 16
+
+
+def needs(exprs: Iterable[Expr]) -> set[Tensor | None]:
+    """What a kernel must bind to read these. None is the word that reports a failed `require`."""
+    return {
+        expr.data if expr.op == "load" else None
+        for expr in nodes(exprs)
+        if expr.op in ("load", "require")
+    }
+
+
+def conditions(roots: Sequence[Expr]) -> dict[Expr, Expr]:
+    """For each node, when it is computed: elsewhere its loads may be out of range."""
+    found = dict.fromkeys(roots, ex.TRUE)
+    for expr in reversed(nodes(roots)):
+        for at, child in enumerate(children(expr)):
+            live = found[expr]
+            if expr.op == "masked" and at == 1:
+                live = ex.masked(live, expr.args[0], ex.FALSE)
+            elif expr.op == "fold" and at == 2:
+                live = ex.masked(live, expr.args[0] > Index.of(expr.binds[0]), ex.FALSE)
+            found[child] = live if found.get(child, live) is live else found[child] | live
+    return found
+
+
+def swap(source: Primitive, old: Expr, new: Expr) -> Primitive:
+    return replace(source, exprs=tuple(map(Rewriter(replace={old: new}.get), source.exprs)))
+
+
+class Outliner:
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.room = capabilities.bindings - 1
+        self.longest = LONGEST_EMULATED if capabilities.emulated else _LONGEST
+        self.made: set[Tensor] = set()  # never fused back, and never rounded to halves
+
+    def fit(self, owner: Tensor, source: Primitive) -> Primitive:
+        """Redefines a computed tensor so that one kernel can compute it."""
+        while simpler := self._shortened(owner, source) or self._narrowed(owner, source):
+            owner.source = source = simpler
+        return source
+
+    def store(self, owner: Tensor, value: Expr, extra: Sequence[Var] = ()) -> Expr:
+        """A load that equals `value`, which stands in the definition of `owner`."""
+        assert isinstance(owner.source, Primitive)
+        source = owner.source
+        loops = (v for expr in reversed(nodes(source.exprs)) for v in expr.binds)
+        known = dict.fromkeys([*source.variables, *source.loops, *loops, *extra])
+        variables = [variable for variable in known if variable in value.free]
+        made = tensor(
+            [variable.extent for variable in variables],
+            types.NUMPY[value.type],
+            lambda *at: substitute(value, variables, at),
+        )
+        return self.adopt(owner, made)[list(map(Index.of, variables))]
+
+    def adopt(self, owner: Tensor, made: Tensor) -> Tensor:
+        made.origin = owner.origin
+        self.made.add(made)
+        return made
+
+    def _narrowed(self, owner: Tensor, source: Primitive) -> Primitive | None:
+        if len(needs(source.exprs)) <= self.room:
+            return None
+        options = []
+        for part, live in conditions(source.exprs).items():
+            whole = ex.masked(live, part, 0)
+            size = hint(product(variable.extent for variable in whole.free))
+            count = len(needs([part]))
+            fits = count > 1 and len(needs([whole])) <= self.room and size <= limits.MAX_ELEMENTS
+            if fits and _stands_alone(source, part, whole):
+                options.append((size > hint(owner.size), -count, len(nodes([part])), part, whole))
+        if not options:
+            label = owner.origin.label if owner.origin else "a kernel"
+            raise UnsupportedError(
+                f"{label} reads more tensors at once than the {self.room} that the device binds"
+            )
+        *_, part, whole = min(options, key=lambda option: option[:3])
+        return swap(source, part, self.store(owner, whole))
+
+    def _shortened(self, owner: Tensor, source: Primitive) -> Primitive | None:
+        if isinstance(source, Contraction):
+            too_long = _length(source.loops) > self.longest
+            return self._product_in_chunks(owner, source) if too_long else None
+        for loop in nodes(source.exprs):
+            if not loop.binds or (loop.op == "fold" and not self.capabilities.emulated):
+                continue
+            if _length(loop.binds) > self.longest:
+                live = conditions(source.exprs)[loop]
+                if _stands_alone(source, loop, ex.masked(live, loop, 0)):
+                    shorten = self._fold_in_turns if loop.op == "fold" else self._reduce_in_chunks
+                    return swap(source, loop, shorten(owner, loop, live))
+        return None
+
+    def _reduce_in_chunks(self, owner: Tensor, loop: Expr, live: Expr) -> Expr:
+        chunk, step = Var(ceil_div(_length(loop.binds), _CHUNK)), Var(_CHUNK)
+        nothing = ex.identity(loop.data, loop.type)
+        position = Index.of(chunk) * _CHUNK + Index.of(step)
+        term = ex.masked(live, _term(loop.args[0], loop.binds, position, nothing), nothing)
+        partial = self.store(owner, ex.reduce_over(loop.data, [step], term), [chunk])
+        return ex.reduce_over(loop.data, [chunk], partial)
+
+    def _product_in_chunks(self, owner: Tensor, source: Contraction) -> Map:
+        chunks = ceil_div(_length(source.loops), _CHUNK)
+
+        def factors(at: tuple[Index, ...], summed: tuple[Index, ...]) -> tuple[Expr, Expr]:
+            a, b = (
+                _term(substitute(x, source.variables, at[1:]), source.loops, position, 0)
+                for x in source.exprs
+                for position in [at[0] * _CHUNK + summed[0]]
+            )
+            return a, b
+
+        order = (0, *(axis + 1 for axis in axes_in_memory(owner)))
+        partial = contraction((chunks, *owner.shape), owner.dtype, [_CHUNK], factors, order)
+        self.adopt(owner, partial)
+        at = list(map(Index.of, source.variables))
+        return Map(source.variables, (ex.reduce("add", [chunks], lambda i: partial[[i, *at]]),))
+
+    def _fold_in_turns(self, owner: Tensor, loop: Expr, live: Expr) -> Expr:
+        (count, value, body), (variable,) = loop.args, loop.binds
+        most = self.longest * _FOLD_KERNELS
+        if variable.extent > most:
+            message = f"a loop is longer than the {most:,} steps that a software driver can take"
+            count = self.store(owner, ex.masked(live, ex.require(count <= most, count, message), 0))
+        start = 0
+        while start < most and start < variable.extent:
+
+            def step(i: Index, carry: Expr, start: int = start) -> Expr:
+                before = {ex.given("carry", loop.type, variable): carry}
+                return Rewriter({variable: i + start}, before.get)(body)
+
+            turn = ex.fold(self.longest, value, step, ex.apply("max", count - start, 0))
+            value = self.store(owner, ex.masked(live, turn, 0))
+            start += self.longest
+        return value
+
+
+def _length(variables: Sequence[Var]) -> Dim:
+    return product(variable.extent for variable in variables)
+
+
+def _term(body: Expr, variables: Sequence[Var], position: Index, beyond: ex.Operand) -> Expr:
+    value = substitute(body, variables, unflatten(position, [v.extent for v in variables]))
+    return ex.masked(ex.less(position, _length(variables)), value, beyond)
+
+
+def _stands_alone(source: Primitive, part: Expr, whole: Expr) -> bool:
+    """Whether it needs no value that a loop carries, and no variable that its place lacks."""
+    carried = any(expr.op == "given" and expr.free & whole.free for expr in nodes([whole]))
+    return not carried and whole.free <= part.free.union(source.variables, source.loops)

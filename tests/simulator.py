@@ -1,0 +1,263 @@
+"""A device in NumPy that runs the shader IR, and fails at what a driver would let pass.
+
+It takes any capabilities. Every access must lie inside its own tensor, memory starts poisoned, and
+two invocations may share a word of shared memory only across a barrier.
+"""
+
+import numpy as np
+
+from texelrt.backends.buffers import Parameters, failure, write_array, write_weights
+from texelrt.kernels.compute import ComputeTarget
+from texelrt.plan import memory as placing
+from texelrt.primitives import scalar
+from texelrt.primitives.types import NUMPY
+from texelrt.shader.ir import width
+
+POISON = 0x7FFF7FFF  # NaN as a float and as two halves, and huge as an index
+_NOBODY, _SEVERAL = -1, -2
+
+
+class Simulator:
+    """An engine. Put it in a session with `simulate`."""
+
+    def __init__(self, capabilities, options):
+        self.target = ComputeTarget(capabilities, options.half, not options.flags.shape_uniforms)
+        self.stats = options.stats
+
+    def load(self, plan):
+        return _Executable(plan, self.target.capabilities, self.stats)
+
+    def close(self):
+        pass
+
+
+def simulate(session, capabilities):
+    context = session._context
+    context.engine.close()
+    context.engine = Simulator(capabilities, context.options)
+    return session
+
+
+def _poisoned(size):
+    return np.full(size // 4, POISON, np.uint32)
+
+
+class _Executable:
+    def __init__(self, plan, capabilities, stats):
+        self.plan, self.capabilities, self.stats = plan, capabilities, stats
+        self.companions = placing.companions(plan)
+        tensors = [*plan.inputs, *plan.constants, *self.companions]
+        self.parameters = Parameters(plan, tensors, capabilities.binding_bytes)
+
+    def run(self, symbols, feeds, resident):
+        plan, numbers = self.plan, self.parameters.evaluate(symbols)
+        sizes = dict(zip(self.parameters.tensors, numbers.sizes, strict=True))
+        words = {tensor: _poisoned(sizes[tensor]) for tensor in plan.inputs + plan.constants}
+        for tensor, feed in zip(plan.inputs, feeds, strict=True):
+            write_array(words[tensor].view(np.uint8), feed, feed.dtype)
+        write_weights([(words[tensor].view(np.uint8), tensor) for tensor in plan.constants])
+        places = placing.arrange(sizes, self.companions, 2**31)
+        blocks = list(map(_poisoned, placing.block_sizes(places.values())))
+        words |= {t: blocks[p.block][p.offset // 4 :][: sizes[t] // 4] for t, p in places.items()}
+        written = set()
+        for at in _reordered(placing.barriers(plan, places)):
+            step, status = plan.steps[at], np.zeros(4, np.uint32)
+            for tensor in set(step.tensors).intersection(places) - written:
+                words[tensor][:] = POISON
+                written.add(tensor)
+            buffers = [status if t is None else words[t] for t in step.program.tensors]
+            uniforms = numbers.parameters[self.parameters.uniforms[at] // 4 :]
+            grid = numbers.parameters[self.parameters.grids[at] // 4 :][:2].tolist()
+            assert 0 < min(grid) <= max(grid) <= 65535, grid
+            dispatch(step.program.shader, buffers, uniforms, grid)
+            if status[0]:
+                raise failure([step], [int(status[0])])
+        self.stats.dispatches += len(plan.steps)
+        return [
+            np.ndarray(shape, tensor.storage.dtype, words[tensor]).astype(tensor.dtype)
+            for tensor, shape in zip(plan.outputs, numbers.shapes, strict=True)
+        ]
+
+    def close(self):
+        pass
+
+
+def _reordered(waits):
+    """Steps with no barrier between them may run in any order, so run them backwards."""
+    starts = [at for at, wait in enumerate(waits) if wait or not at]
+    for start, stop in zip(starts, [*starts[1:], len(waits)], strict=True):
+        yield from reversed(range(start, stop))
+
+
+def dispatch(shader, buffers, uniforms, grid):
+    with np.errstate(all="ignore"):
+        run = _Dispatch(shader, buffers, uniforms, grid)
+        try:
+            run.block(shader.body, np.ones(run.count, bool))
+        except AssertionError as error:
+            raise AssertionError(f"{error}, in {shader.key}") from error
+
+
+class _Dispatch:
+    """All invocations in lockstep: a value is an array with one row for each."""
+
+    def __init__(self, shader, buffers, uniforms, grid):
+        self.shader, self.uniforms, self.values = shader, uniforms, {}
+        self.count = grid[0] * grid[1] * shader.workgroup
+        self.me = np.arange(self.count, dtype=np.int32)
+        self.group, local = np.divmod(self.me, shader.workgroup)
+        subgroup, lane = np.divmod(local, shader.subgroup or 1)
+        self.builtins = {
+            "group_x": self.group % grid[0],
+            "group_y": self.group // grid[0],
+            "groups_x": np.full(self.count, grid[0], np.int32),
+            "local_index": local,
+            "subgroup": subgroup,
+            "lane": lane,
+        }
+        self.memory, self.lengths = dict(zip(shader.bindings, buffers, strict=True)), {}
+        self.writers, self.readers = {}, {}
+        for memory in shader.variables:
+            if memory.space == "shared":
+                self.lengths[memory] = memory.length * width(memory.type)
+                size = self.lengths[memory] * grid[0] * grid[1]
+                self.memory[memory] = _poisoned(4 * size)
+                self.writers[memory], self.readers[memory] = np.full((2, size), _NOBODY, np.int32)
+
+    def block(self, body, live):
+        for value in body:
+            args = [self.values[arg] for arg in value.args]
+            method = getattr(self, f"_{value.op}", self.arithmetic)
+            self.values[value] = method(value, live, *args)
+
+    def arithmetic(self, value, live, *args):
+        if value.op in ("shl", "shr"):
+            args = args[0], args[1] & 31
+        if value.op in ("min", "max") and value.type == "f32":
+            return (np.fmin if value.op == "min" else np.fmax)(*args)  # as drivers may
+        return scalar.compute(value.op, value.type, args)
+
+    def _const(self, value, live):
+        bits = np.array(value.data, np.uint32 if value.type == "f32" else NUMPY[value.type])
+        return np.broadcast_to(bits.view(NUMPY[value.type]), self.count)
+
+    def _uniform(self, value, live):
+        return np.broadcast_to(self.uniforms[value.data], self.count)
+
+    def _builtin(self, value, live):
+        return self.builtins[value.data]
+
+    def _select(self, value, live, condition, a, b):
+        return np.where(condition if a.ndim == 1 else condition[:, None], a, b)
+
+    def _udiv(self, value, live, a, b):
+        return (a.view(np.uint32) // b.view(np.uint32)).view(a.dtype)
+
+    def _urem(self, value, live, a, b):
+        return (a.view(np.uint32) % b.view(np.uint32)).view(a.dtype)
+
+    def _vector(self, value, live, *parts):
+        return np.stack(parts, axis=1)
+
+    def _extract(self, value, live, vector):
+        return vector[:, value.data]
+
+    def _pack_half(self, value, live, low, high):
+        return np.stack([low, high], axis=1).astype(np.float16).view(np.uint32)[:, 0]
+
+    def _unpack_half(self, value, live, word):
+        return word.copy()[:, None].view(np.float16).astype(np.float32)
+
+    def _if(self, value, live, condition):
+        if (live & condition).any():
+            self.block(value.body, live & condition)
+
+    def _loop(self, value, live, counter, stop, step):
+        while (live := live & (counter < stop)).any():
+            self.values[value] = counter
+            self.block(value.body, live)
+            counter = counter + step
+
+    def together(self, live, size):
+        groups = live.reshape(-1, size)
+        assert (groups == groups[:, :1]).all(), "only some invocations reach a shared step"
+        return groups[:, 0]
+
+    def _barrier(self, value, live):
+        groups = self.together(live, self.shader.workgroup)
+        for users in (*self.writers.values(), *self.readers.values()):
+            users.reshape(len(groups), -1)[groups] = _NOBODY
+
+    def _shuffle_xor(self, value, live, word):
+        assert value.data < self.shader.subgroup
+        self.together(live, self.shader.subgroup)
+        return word[self.me ^ value.data]
+
+    def reach(self, memory, who, places, writes):
+        """Checks the words that some invocations touch, a row each, and gives their addresses."""
+        length = self.lengths.get(memory, len(self.memory[memory]))
+        assert ((places >= 0) & (places < length)).all(), f"an access outside {memory.name}"
+        assert memory.writable or not writes
+        if memory.space != "shared":
+            return places
+        places, who = places + self.group[who, None] * length, who[:, None]
+        writers, readers = self.writers[memory], self.readers[memory]
+        for users in (writers, readers) if writes else (writers,):
+            assert ((users[places] == _NOBODY) | (users[places] == who)).all(), "a missing barrier"
+        users = writers if writes else readers
+        before = users[places]
+        users[places] = who
+        shared = (users[places] != who) | ((before != _NOBODY) & (before != who))
+        users[places[shared]] = _SEVERAL
+        return places
+
+    def words(self, memory, live, index, count, writes):
+        places = index[live, None].astype(np.int64) * count + np.arange(count)
+        return self.reach(memory, self.me[live], places, writes)
+
+    def _load(self, value, live, index=None):
+        if index is None:
+            return self.memory[value.data]
+        count = width(value.type)
+        loaded = np.full((self.count, count), POISON, np.uint32)
+        loaded[live] = self.memory[value.data][self.words(value.data, live, index, count, False)]
+        return (loaded if count > 1 else loaded[:, 0]).view(NUMPY[value.type[:3]])
+
+    def _store(self, value, live, *args):
+        memory, new = value.data, args[-1]
+        if memory.space == "local":
+            mask = live[:: self.count // len(new)].reshape(-1, *[1] * (new.ndim - 1))
+            self.memory[memory] = np.where(mask, new, self.memory.get(memory, new))
+            return
+        rows = new.reshape(self.count, -1)[live].view(np.uint32)
+        self.memory[memory][self.words(memory, live, args[0], rows.shape[1], True)] = rows
+
+    def matrix_words(self, memory, live, index, stride, lines, each, writes):
+        size = self.shader.subgroup
+        active = self.together(live, size)
+        assert (index.reshape(-1, size) == index[::size, None])[active].all()
+        who = self.me[::size][active]
+        starts = (index[who, None] + stride[who, None] * np.arange(lines)) * width(memory.type)
+        places = (starts[..., None] + np.arange(each)).reshape(len(who), -1)
+        return active, self.reach(memory, who, places, writes)
+
+    def _matrix_zero(self, value, live):
+        shape = map(int, value.type.split(":")[2:])
+        return np.zeros((self.count // self.shader.subgroup, *shape), np.float32)
+
+    def _matrix_load(self, value, live, index, stride):
+        (memory, by_columns), result = value.data, self._matrix_zero(value, live)
+        lines = result.swapaxes(1, 2) if by_columns else result
+        count, length = lines.shape[1:]
+        active, places = self.matrix_words(memory, live, index, stride, count, length // 2, False)
+        lines[active] = self.memory[memory][places].view(np.float16).reshape(-1, count, length)
+        return result
+
+    def _matrix_multiply_add(self, value, live, a, b, total):
+        return a @ b + total
+
+    def _matrix_store(self, value, live, index, stride, matrix):
+        memory, by_columns = value.data
+        lines = matrix.swapaxes(1, 2) if by_columns else matrix
+        active, places = self.matrix_words(memory, live, index, stride, *lines.shape[1:], True)
+        self.memory[memory][places] = lines[active].reshape(places.shape).view(np.uint32)
