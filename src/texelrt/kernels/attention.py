@@ -11,7 +11,16 @@ from texelrt.kernels.kernel import Capabilities, Kernel, moving
 from texelrt.kernels.scalars import narrow
 from texelrt.kernels.sums import Split, Sums, Units
 from texelrt.kernels.team import Team
-from texelrt.kernels.tiles import Axis, Epilogue, Loader, Tile, pack, read_floats, runs_along_depth
+from texelrt.kernels.tiles import (
+    Axis,
+    Epilogue,
+    Loader,
+    Tile,
+    pack,
+    read_floats,
+    runs_along_depth,
+    start_loads,
+)
 from texelrt.primitives.tensor import DOT, Attention
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index
@@ -35,37 +44,37 @@ class _Axes:
         self.batch = Axis(moving(source.variables[:-2]))
         self.queries, self.outputs = (Axis(moving([v])) for v in source.variables[-2:])
         self.keys, self.channels = (Axis(moving([v])) for v in source.loops)
+        # The rows and the depth of the query, the key and the value.
+        self.of_operands = (
+            (self.queries, self.channels),
+            (self.keys, self.channels),
+            (self.outputs, self.keys),
+        )
 
 
 class _Tiles:
-    """Where each tile lies in shared memory."""
+    """Where each tile lies. The less shared memory, the more workgroups a core runs at once."""
 
     def __init__(self, source: Attention, units: Units, blocking: Blocking) -> None:
         axes, (_, n, k) = _Axes(source), units.shape
         channels = -(-int(axes.channels.extent) // k) * k
         step = n * blocking.split.columns
         outputs = -(-int(axes.outputs.extent) // step) * step
-        query, key, value, _ = source.exprs
         queries, keys = blocking.queries, blocking.keys
-        self.size = 0
-        self.query = self._next(
-            units.tile(queries, channels, runs_along_depth(query, axes.queries, axes.channels))
+        query, key, value = (
+            runs_along_depth(expr, *pair)
+            for expr, pair in zip(source.exprs, axes.of_operands, strict=False)
         )
-        self.key = self._next(
-            units.tile(keys, channels, runs_along_depth(key, axes.keys, axes.channels))
-        )
-        self.value = self._next(
-            units.tile(outputs, keys, runs_along_depth(value, axes.outputs, axes.keys))
-        )
-        self.scores = self._next(Tile(queries, keys, 4))
-        self.weights = self._next(units.tile(queries, keys))
-        self.result = Tile(queries, outputs, 4)  # takes the place of all the above
-        self.size = max(self.size, self.result.size)
-        self.factors = self._next(Tile(queries, n, 4))
-
-    def _next(self, tile: Tile) -> Tile:
-        self.size += tile.size
-        return tile.moved(self.size - tile.size)
+        self.query = units.tile(queries, channels, query)
+        self.key = units.tile(keys, channels, key).moved(0 if units.subgroup else self.query.end)
+        self.value = units.tile(outputs, keys, value).moved(self.key.end)
+        self.scores = Tile(queries, keys, 4, start=self.value.end)
+        # These two take the place of the scores, and the last two that of all the others.
+        self.weights = units.tile(queries, keys).moved(self.value.end)
+        self.factors = Tile(queries, n, 4, start=self.weights.end)
+        self.result = Tile(queries, outputs, 4)
+        self.totals = Tile(queries, 4, 4, start=self.result.end)
+        self.size = max(tile.end for tile in (self.query, self.scores, self.factors, self.totals))
 
 
 def candidates(source: Attention, capabilities: Capabilities, units: Units) -> list[Blocking]:
@@ -86,18 +95,38 @@ def candidates(source: Attention, capabilities: Capabilities, units: Units) -> l
 def _blockings(units: Units) -> Iterator[Blocking]:
     m, n, _ = units.shape
     if units.subgroup:
-        for down, across, wide in [
+        choices = [
             (4, 1, 2),
+            (8, 1, 2),
+            (4, 2, 2),
+            (8, 2, 2),
+            (4, 1, 4),
+            (4, 2, 4),
+            (8, 2, 4),
+            (4, 4, 4),
             (2, 2, 4),
+            (2, 2, 2),
             (2, 1, 2),
+            (1, 4, 4),
             (1, 2, 4),
             (1, 1, 2),
-            (4, 2, 4),
-        ]:
+        ]
+        for down, across, wide in choices:
             yield Blocking(down * m, wide * n, Split(down, across))
     else:
-        for down, across in [(16, 8), (8, 8), (8, 4), (4, 4), (2, 4)]:
-            yield Blocking(down * m, across * n, Split(down, across))
+        choices = [
+            (8, 8, 1),
+            (16, 8, 1),
+            (16, 4, 2),
+            (8, 4, 2),
+            (8, 16, 1),
+            (8, 4, 1),
+            (4, 8, 1),
+            (4, 4, 1),
+            (2, 4, 1),
+        ]
+        for down, across, wide in choices:
+            yield Blocking(down * m, across * wide * n, Split(down, across))
 
 
 def schedule(
@@ -138,32 +167,42 @@ class _Block:
             context.thread() // self.team.count,
             context.thread() % self.team.count,
         )
+        each = blocking.keys // self.team.count
+        self.columns = [self.member * each + i for i in range(each)]
         self.peak = self.b.variable(self.b.const(_LOWEST, "f32"))
         self.total = self.b.variable(self.b.const(0, "f32"))
 
     def run(self, kernel: Kernel) -> None:
-        context, b, axes, tiles, zero = self.context, self.b, self.axes, self.tiles, Index.of(0)
-        query, key, value, _ = self.source.exprs
-        queries = Loader(context, query, self.outer, axes.queries, axes.channels, tiles.query)
-        keys = Loader(context, key, self.outer, axes.keys, axes.channels, tiles.key)
-        values = Loader(context, value, self.outer, axes.outputs, axes.keys, tiles.value)
-        queries.commit(self.memory, queries.fetch(self.first, zero), tiles.query.start)
-        keys.commit(self.memory, keys.fetch(zero, zero), tiles.key.start)
-        result = self._sums(tiles.result)
-        steps = ceil_div(axes.keys.extent, self.blocking.keys)
-        with b.loop(context.size(steps)) as counter:
+        context, b, tiles, zero = self.context, self.b, self.tiles, Index.of(0)
+        operands = tiles.query, tiles.key, tiles.value
+        queries, keys, values = (
+            Loader(context, expr, self.outer, *axes, tile)
+            for expr, axes, tile in zip(
+                self.source.exprs, self.axes.of_operands, operands, strict=False
+            )
+        )
+        first_keys = keys.fetch(zero, zero)
+        queries.commit(self.memory, queries.fetch(self.first, zero))
+        scores, result = self._sums(tiles.scores), self._sums(tiles.result)
+        b.barrier()
+        scores.keep(tiles.query)
+        b.barrier()
+        keys.commit(self.memory, first_keys)
+        steps = ceil_div(self.axes.keys.extent, self.blocking.keys)
+        with b.loop(context.size(steps), hint="rolled") as counter:
             step = context.hold(counter, steps)
             start = step * self.blocking.keys
             these_values = values.fetch(zero, start)
             next_keys = keys.fetch(context.clamped(step + 1, steps) * self.blocking.keys, zero)
+            emitter = self._score_emitter(start)
             b.barrier()
-            scores = self._sums(tiles.scores)
+            scores.clear()
             scores.add_product(tiles.query, tiles.key)
             scores.stage(0, tiles.scores)
             b.barrier()
-            self._softmax(start)
-            values.commit(self.memory, these_values, tiles.value.start)
-            keys.commit(self.memory, next_keys, tiles.key.start)
+            self._softmax(start, emitter)
+            values.commit(self.memory, these_values)
+            keys.commit(self.memory, next_keys)
             b.barrier()
             result.scale_rows(tiles.factors)
             result.add_product(tiles.weights, tiles.value)
@@ -174,27 +213,22 @@ class _Block:
             self.context, self.memory, tile.rows, tile.depth, self.blocking.split
         )
 
-    def _scores(self, start: Index, columns: list[Index]) -> tuple[list[Value], list[Value]]:
-        """This invocation's scores, and which of them have a real key."""
+    def _score_emitter(self, start: Index) -> Emitter:
+        """For this invocation's scores. It has started to load their masks."""
         context, axes = self.context, self.axes
         query = axes.queries.at(context.clamped(self.first + self.row, axes.queries.extent))
-        keys = [start + column for column in columns]
-        lanes = [
-            {**self.outer, **query, **axes.keys.at(context.clamped(key, axes.keys.extent))}
-            for key in keys
-        ]
-        emitter = Emitter(context, lanes)
+        keys = [context.clamped(start + column, axes.keys.extent) for column in self.columns]
+        emitter = Emitter(context, [{**self.outer, **query, **axes.keys.at(key)} for key in keys])
+        start_loads(emitter, self.source.exprs[3])
+        return emitter
+
+    def _softmax(self, start: Index, emitter: Emitter) -> None:
+        context, b, tile, columns = self.context, self.b, self.tiles.weights, self.columns
         places = [self.tiles.scores.at(self.row, column) for column in columns[::4]]
         emitter.values[DOT] = [x for at in places for x in read_floats(context, self.memory, at)]
-        return emitter.floats(self.source.exprs[3]), [
-            context.below(k, axes.keys.extent) for k in keys
-        ]
-
-    def _softmax(self, start: Index) -> None:
-        context, b, tile = self.context, self.b, self.tiles.weights
-        each = self.blocking.keys // self.team.count
-        columns = [self.member * each + i for i in range(each)]
-        scores, real = self._scores(start, columns)
+        b.barrier()
+        scores = emitter.floats(self.source.exprs[3])
+        real = [context.below(start + column, self.axes.keys.extent) for column in columns]
         before = peak = self.peak.get()
         for score, test in zip(scores, real, strict=True):
             peak = b.apply("max", peak, b.select(test, score, _LOWEST))
@@ -205,13 +239,13 @@ class _Block:
         shrink = b.apply("exp", before - peak)
         self.peak.set(peak)
         self.total.set(sum(weights, self.total.get() * shrink))
-        for i in range(0, each, tile.width):
+        for i in range(0, len(columns), tile.width):
             vector = pack(context, weights[i : i + tile.width])
             b.store(self.memory, context.index(tile.at(self.row, columns[i])), vector)
-        self._set_factor(shrink)
+        self._fill_row(self.tiles.factors, shrink)
 
-    def _set_factor(self, factor: Value) -> None:
-        context, tile = self.context, self.tiles.factors
+    def _fill_row(self, tile: Tile, factor: Value) -> None:
+        context = self.context
         for first in range(0, tile.vectors_in_line, self.team.count):
             vector = self.member + first
             with self.b.when(context.below(vector, tile.vectors_in_line)):
@@ -223,11 +257,11 @@ class _Block:
         total = narrow(self.team.reduce("add", "f32", [self.total.get()])[0])
         b.barrier()
         result.stage(0, tiles.result)
-        self._set_factor(total)
+        self._fill_row(tiles.totals, total)
         b.barrier()
 
         def read(row: Index, column: Index) -> list[Value]:
-            total = read_floats(context, self.memory, tiles.factors.at(row, 0))[0]
+            total = read_floats(context, self.memory, tiles.totals.at(row, 0))[0]
             scale = b.const(1, "f32") / total
             values = [
                 x * scale for x in read_floats(context, self.memory, tiles.result.at(row, column))

@@ -37,14 +37,11 @@ class Tiling:
     columns: int
     depth: int
     split: Split
-    # With two, the next tiles are stored while others still read these: one barrier a step.
-    buffers: int = 1
 
     def __str__(self) -> str:
         split = self.split
         return (
-            f"{self.rows}x{self.columns}x{self.depth}"
-            f"_by{split.rows}x{split.columns}x{split.depth}_b{self.buffers}"
+            f"{self.rows}x{self.columns}x{self.depth}_by{split.rows}x{split.columns}x{split.depth}"
         )
 
     def strip(self, units: Units) -> Tile:
@@ -52,7 +49,7 @@ class Tiling:
 
     def shared_vectors(self, units: Units, product: Product) -> int:
         a, b = self.tiles(units, product)
-        return max((a.size + b.size) * self.buffers, self.strip(units).size * self.split.depth)
+        return max(a.size + b.size, self.strip(units).size * self.split.depth)
 
     def tiles(self, units: Units, product: Product) -> tuple[Tile, Tile]:
         return (
@@ -85,7 +82,7 @@ def schedule(
         a, b = tiling.tiles(units, product)
         loaders = (
             Loader(context, product.a, outer, product.rows, product.depth, a),
-            Loader(context, product.b, outer, product.columns, product.depth, b),
+            Loader(context, product.b, outer, product.columns, product.depth, b.moved(a.size)),
         )
         sums = units.sums(context, memory, tiling.rows, tiling.columns, tiling.split)
         _multiply(context, memory, sums, loaders, corner, tiling)
@@ -101,35 +98,27 @@ def _multiply(
     corner: tuple[Index, Index],
     tiling: Tiling,
 ) -> None:
+    """While one step multiplies, the next one's tiles are on their way into registers."""
     b, (left, right) = context.b, loaders
     steps = ceil_div(left.depth.extent, tiling.depth)
-
-    def starts(step: Index) -> tuple[Index, Index]:
-        first = step % tiling.buffers * (left.tile.size + right.tile.size)
-        return first, first + left.tile.size
 
     def fetch(step: Index) -> list[list[Value]]:
         return [x.fetch(at, step * tiling.depth) for x, at in zip(loaders, corner, strict=True)]
 
-    def commit(vectors: list[list[Value]], step: Index) -> None:
-        for loader, mine, start in zip(loaders, vectors, starts(step), strict=True):
-            loader.commit(memory, mine, start)
+    def commit(vectors: list[list[Value]]) -> None:
+        for loader, mine in zip(loaders, vectors, strict=True):
+            loader.commit(memory, mine)
         b.barrier()
 
-    def add(step: Index) -> None:
-        a_start, b_start = starts(step)
-        sums.add_product(left.tile.moved(a_start), right.tile.moved(b_start))
-
-    commit(fetch(Index.of(0)), Index.of(0))
+    commit(fetch(Index.of(0)))
     if not same(steps, 1):
-        with b.loop(context.size(steps), start=1) as counter:
-            step = context.hold(counter, steps)
-            vectors = fetch(step)
-            add(step + (tiling.buffers - 1))  # the buffer of the step before
-            if tiling.buffers == 1:
-                b.barrier()
-            commit(vectors, step)
-    add(Index.of(steps - 1))
+        # Unrolling would spend registers on addresses, and gains nothing across the barriers.
+        with b.loop(context.size(steps), start=1, hint="rolled") as counter:
+            vectors = fetch(context.hold(counter, steps))
+            sums.add_product(left.tile, right.tile)
+            b.barrier()
+            commit(vectors)
+    sums.add_product(left.tile, right.tile)
 
 
 def _finish(

@@ -8,6 +8,7 @@ from typing import Protocol
 from texelrt.kernels.context import Context
 from texelrt.kernels.kernel import Capabilities
 from texelrt.kernels.tiles import Tile, pack, read_floats
+from texelrt.shader.builder import Variable
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, unflatten
 
@@ -55,6 +56,11 @@ class Units:
 class Sums(Protocol):
     def add_product(self, a: Tile, b: Tile) -> None: ...
 
+    def keep(self, a: Tile) -> None:
+        """Matrix units take a left operand into registers, which frees its shared memory."""
+
+    def clear(self) -> None: ...
+
     def scale_rows(self, factors: Tile) -> None:
         """Each line of `factors` is one factor, repeated for the width of a unit."""
 
@@ -63,6 +69,9 @@ class Sums(Protocol):
 
 
 class _Dealt:
+    zero: Value
+    sums: list[list[Variable]]
+
     def __init__(
         self, context: Context, memory: Memory, units: Units, rows: int, columns: int, split: Split
     ) -> None:
@@ -78,6 +87,13 @@ class _Dealt:
             (self.right + i) * self.n for i in range(0, columns // self.n, split.columns)
         ]
 
+    def clear(self) -> None:
+        for variable in (variable for row in self.sums for variable in row):
+            variable.set(self.zero)
+
+    def keep(self, a: Tile) -> None:
+        pass
+
 
 class _MatrixSums(_Dealt):
     def __init__(
@@ -85,21 +101,34 @@ class _MatrixSums(_Dealt):
     ) -> None:
         super().__init__(context, memory, units, rows, columns, split)
         self.type = f"matrix:sum:{self.m}:{self.n}"
-        zero = self.b.pure("matrix_zero", self.type)
-        self.sums = [[self.b.variable(zero) for _ in self.columns] for _ in self.rows]
+        self.zero = self.b.pure("matrix_zero", self.type)
+        self.sums = [[self.b.variable(self.zero) for _ in self.columns] for _ in self.rows]
+        self.kept: dict[tuple[Index, Index], Value] = {}
 
     def _load(self, type: str, tile: Tile, at: Index, by_columns: bool) -> Value:
         args = (self.context.index(at), self.b.value(tile.pitch))
         return self.b.effect("matrix_load", type, args, (self.memory, by_columns))
 
+    def _depths(self, tile: Tile) -> list[Index]:
+        return [(self.part + i) * self.k for i in range(0, tile.depth // self.k, self.split.depth)]
+
+    def _left(self, a: Tile, row: Index, depth: Index) -> Value:
+        if (row, depth) in self.kept:
+            return self.kept[row, depth]
+        return self._load(f"matrix:a:{self.m}:{self.k}", a, a.at(row, depth), not a.along_depth)
+
+    def keep(self, a: Tile) -> None:
+        self.kept = {
+            (row, at): self._left(a, row, at) for row in self.rows for at in self._depths(a)
+        }
+
     def add_product(self, a: Tile, b: Tile) -> None:
-        a_type, b_type = f"matrix:a:{self.m}:{self.k}", f"matrix:b:{self.k}:{self.n}"
+        b_type = f"matrix:b:{self.k}:{self.n}"
         sums = [[variable.get() for variable in row] for row in self.sums]
-        for step in range(0, a.depth // self.k, self.split.depth):
-            depth = (self.part + step) * self.k
+        for depth in self._depths(a):
             rights = [self._load(b_type, b, b.at(at, depth), b.along_depth) for at in self.columns]
             for row, at in zip(sums, self.rows, strict=True):
-                left = self._load(a_type, a, a.at(at, depth), not a.along_depth)
+                left = self._left(a, at, depth)
                 for j, right in enumerate(rights):
                     row[j] = self.b.effect("matrix_multiply_add", self.type, (left, right, row[j]))
         for variables, row in zip(self.sums, sums, strict=True):
@@ -124,9 +153,11 @@ class _RegisterSums(_Dealt):
         self, context: Context, memory: Memory, units: Units, rows: int, columns: int, split: Split
     ) -> None:
         super().__init__(context, memory, units, rows, columns, split)
-        zero = self.b.const(0, "f32")
+        self.zero = self.b.const(0, "f32")
         across = range(4 * len(self.columns))
-        self.sums = [[self.b.variable(zero) for _ in across] for _ in range(4 * len(self.rows))]
+        self.sums = [
+            [self.b.variable(self.zero) for _ in across] for _ in range(4 * len(self.rows))
+        ]
 
     def _read(self, tile: Tile, firsts: list[Index], depth: Index) -> list[list[Value]]:
         """Four steps of depth for each of this invocation's rows."""
@@ -141,7 +172,7 @@ class _RegisterSums(_Dealt):
 
     def add_product(self, a: Tile, b: Tile) -> None:
         steps = a.depth // (4 * self.split.depth)
-        with self.b.loop(steps, unroll=steps <= 4) as counter:
+        with self.b.loop(steps, hint="unrolled" if steps <= 4 else "rolled") as counter:
             depth = (self.context.hold(counter, steps) * self.split.depth + self.part) * 4
             lefts, rights = self._read(a, self.rows, depth), self._read(b, self.columns, depth)
             for variables, left in zip(self.sums, lefts, strict=True):

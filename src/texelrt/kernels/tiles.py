@@ -40,7 +40,7 @@ class Tile:
     along_depth: bool = True
     # Puts each invocation's four neighbouring rows far apart, which keeps its reads off one bank.
     dealt: bool = False
-    start: IndexLike = 0
+    start: int = 0
 
     @property
     def lines(self) -> int:
@@ -59,7 +59,11 @@ class Tile:
     def size(self) -> int:
         return self.lines * self.pitch
 
-    def moved(self, start: IndexLike) -> Tile:
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    def moved(self, start: int) -> Tile:
         return replace(self, start=start)
 
     def at(self, row: IndexLike, depth: IndexLike) -> Index:
@@ -111,6 +115,10 @@ class Loader:
     def _corner(self, share: Index) -> tuple[Index, Index]:
         share, each = self.context.clamped(share, self.count), self.tile.vectors_in_line
         line, along = share // each, share % each * self.tile.width
+        if each in (2, 4) and self.tile.lines % 8 == 0 and not self.tile.dealt:
+            # Eight invocations store together. Lines `each` apart put them in different banks.
+            near = 8 // each
+            line = line // 8 * 8 + line % near * each + line % 8 // near
         return (line, along) if self.tile.along_depth else (along, line)
 
     def fetch(self, first_row: Index, first_depth: Index) -> list[Value]:
@@ -148,8 +156,8 @@ class Loader:
         shared = lanes_in(extent, self.tile.width)  # this many lanes have one answer
         return self.context.below(index // shared, extent // shared)
 
-    def commit(self, memory: Memory, vectors: Sequence[Value], start: IndexLike) -> None:
-        context, tile = self.context, self.tile.moved(start)
+    def commit(self, memory: Memory, vectors: Sequence[Value]) -> None:
+        context, tile = self.context, self.tile
         for share, vector in zip(self.shares, vectors, strict=True):
             with context.b.when(context.below(share, self.count)):
                 context.b.store(memory, context.index(tile.at(*self._corner(share))), vector)
@@ -204,8 +212,7 @@ class Epilogue:
             vector = (column + first) // width
             start = context.clamped(vector, extent // width) * width
             emitter = Emitter(context, [outer | self.columns.at(start + i) for i in range(width)])
-            for load in _plain_loads(self.kernel.value):
-                emitter(load)
+            start_loads(emitter, self.kernel.value)
             pieces.append(_Piece(emitter, real & context.below(vector, extent // width)))
         return pieces
 
@@ -221,9 +228,10 @@ class Epilogue:
                     piece.emitter.store(self.kernel, values)
 
 
-def _plain_loads(value: Expr) -> list[Expr]:
-    """The loads that need no mask and no result."""
+def start_loads(emitter: Emitter, value: Expr) -> None:
+    """Emits, ahead of their use, the loads that need no mask and no other value."""
     exprs = nodes([value])
-    if any(expr.op == "masked" or expr.binds for expr in exprs):
-        return []
-    return [expr for expr in exprs if expr.op == "load" and next(children(expr), None) is None]
+    if not any(expr.op == "masked" or expr.binds for expr in exprs):
+        for expr in exprs:
+            if expr.op == "load" and next(children(expr), None) is None:
+                emitter(expr)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 from texelrt.kernels.kernel import Capabilities
 from texelrt.kernels.products import Product, Tiling
@@ -39,92 +38,74 @@ def _fitting(capabilities: Capabilities, units: Units) -> list[Tiling]:
 
 def _enumerate(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
     m, n, k = units.shape
-    splits = _MATRIX_SPLITS if units.subgroup else _REGISTER_SPLITS
-    shapes = [
+    splits, shares = _ON_MATRIX_UNITS if units.subgroup else _IN_REGISTERS
+    for split, (down, across), steps in itertools.product(splits, shares, (1, 2, 4, 8)):
+        threads = units.threads(split)
+        tiling = Tiling(
+            split.rows * down * m, split.columns * across * n, split.depth * steps * k, split
+        )
+        loads = (tiling.rows + tiling.columns) * tiling.depth / units.tile(4, 8).width / threads
+        if (
+            threads > capabilities.invocations
+            or loads > 12
+            or threads * _registers(tiling, units) > 65536
+        ):
+            continue
+        # A CPU's compiler takes seconds over a long kernel, and gains nothing from it.
+        if capabilities.emulated and (down * across * steps > 4 or loads > 4 or split.depth > 1):
+            continue
+        if _shared_bytes(tiling, units) <= capabilities.shared_bytes:
+            yield tiling
+
+
+def _splits(text: str) -> list[Split]:
+    return [Split(*map(int, split.split("x"))) for split in text.split()]
+
+
+# The splits, and how many units down and across a worker may take.
+_ON_MATRIX_UNITS = (
+    _splits(
+        "1x1x1 2x2x1 4x1x1 1x4x1 2x4x1 4x2x1 4x4x1 1x8x1 1x1x4 1x2x2 2x1x2 2x2x2 1x2x4 1x4x2 2x1x4 1x1x8 2x4x2 2x2x4 1x2x8 1x1x16"
+    ),
+    [
         (1, 1),
         (1, 2),
         (2, 1),
         (2, 2),
-        (2, 4),
-        (4, 2),
-        (4, 4),
         (2, 3),
         (3, 2),
-        (4, 3),
+        (2, 4),
+        (4, 2),
+        (3, 3),
         (3, 4),
-    ]
-    for split, (down, across), steps in itertools.product(
-        splits, shapes[: 11 if units.subgroup else 4], (1, 2, 4, 8)
-    ):
-        if units.threads(split) > min(256, capabilities.invocations) and split.workers > 1:
-            continue
-        tiling = Tiling(
-            split.rows * down * m, split.columns * across * n, split.depth * steps * k, split
-        )
-        loads = (
-            (tiling.rows + tiling.columns)
-            * tiling.depth
-            / units.tile(4, 8).width
-            / units.threads(split)
-        )
-        # A CPU's compiler takes seconds over a long kernel, and gains nothing from it.
-        if loads > 12 or (
-            capabilities.emulated and (down * across * steps > 4 or loads > 4 or split.depth > 1)
-        ):
-            continue
-        for buffers in (1, 2):
-            if 16 * _most_vectors(tiling, units, buffers) <= capabilities.shared_bytes:
-                yield replace(tiling, buffers=buffers)
+        (4, 3),
+        (4, 4),
+        (4, 1),
+    ],
+)
+_IN_REGISTERS = (
+    _splits("16x16x1 16x8x1 8x16x1 8x8x1 32x4x1 8x8x2 8x16x2 8x8x4 4x8x4 4x8x8 4x4x8 4x4x16"),
+    [(1, 1), (1, 2), (2, 1), (2, 2)],
+)
 
 
-_MATRIX_SPLITS = [
-    Split(*s)
-    for s in [
-        (1, 1, 1),
-        (2, 2, 1),
-        (4, 1, 1),
-        (1, 4, 1),
-        (2, 4, 1),
-        (4, 2, 1),
-        (1, 1, 4),
-        (1, 2, 2),
-        (2, 1, 2),
-        (2, 2, 2),
-        (1, 2, 4),
-        (2, 1, 4),
-        (1, 1, 8),
-    ]
-]
-_REGISTER_SPLITS = [
-    Split(*s)
-    for s in [
-        (16, 16, 1),
-        (16, 8, 1),
-        (8, 16, 1),
-        (8, 8, 1),
-        (32, 4, 1),
-        (8, 8, 2),
-        (8, 8, 4),
-        (4, 8, 4),
-        (4, 8, 8),
-        (4, 4, 8),
-        (4, 4, 16),
-    ]
-]
-
-
-def _most_vectors(tiling: Tiling, units: Units, buffers: int) -> int:
-    """Shared memory, whichever way the operands' vectors run."""
+def _shared_bytes(tiling: Tiling, units: Units) -> int:
+    """Whichever way the operands' vectors run."""
     operands = sum(
         max(units.tile(rows, tiling.depth, along).size for along in (True, False))
         for rows in (tiling.rows, tiling.columns)
     )
-    return max(operands * buffers, tiling.strip(units).size * tiling.split.depth)
+    return 16 * max(operands, tiling.strip(units).size * tiling.split.depth)
+
+
+def _registers(tiling: Tiling, units: Units) -> float:
+    """About how many an invocation needs: its sums, what it has fetched, and a rest."""
+    fetched = (tiling.rows + tiling.columns) * tiling.depth * 4 / units.tile(4, 8).width
+    sums = tiling.rows * tiling.columns * tiling.split.depth
+    return (1.25 * sums + 1.5 * fetched) / units.threads(tiling.split) + 32
 
 
 def _is_useful(tiling: Tiling, units: Units, rows: int, columns: int, depth: int) -> bool:
-    if tiling.buffers == 2 and depth <= tiling.depth:
-        return False
     least = 16 * (1 if units.subgroup else 2)
     return (
         tiling.rows < max(2 * rows, least + 1)
@@ -149,11 +130,20 @@ def _cost(
     size = 2 if units.subgroup else 4
     loaded = (tiling.rows + tiling.columns) * tiling.depth * size
     reread = (tiling.rows * split.columns + tiling.columns * split.rows) * tiling.depth * size
-    arithmetic = area * tiling.depth / (1024 if units.subgroup else 128)
-    busy = max(arithmetic, loaded / 40, (loaded + reread / (1 if units.subgroup else 6)) / 128)
+    arithmetic = area * tiling.depth / (1400 if units.subgroup else 100)
+    busy = max(arithmetic, loaded / 28, (loaded + reread / (1 if units.subgroup else 6)) / 128)
     waves = -(-groups // capabilities.parallelism)
     threads = units.threads(split)
-    resident = min(waves, max(1, 65536 // (threads * (area * split.depth // threads + 70))))
-    latency = 600 + 100 * (2 - tiling.buffers) + busy * max(1, 128 / threads)
+    resident = min(
+        waves,
+        max(
+            1,
+            min(
+                65536 // (threads * _registers(tiling, units)),
+                capabilities.shared_bytes // _shared_bytes(tiling, units),
+            ),
+        ),
+    )
+    latency = 700 + busy * max(1, 128 / threads)
     finish = area * split.depth / 16
     return waves * (steps * max(busy, latency / resident) + max(finish, (800 + finish) / resident))

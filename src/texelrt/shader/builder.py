@@ -214,13 +214,14 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, stop: Value | int, start: Value | int = 0, step: int = 1, unroll: bool = False
+        self, stop: Value | int, start: Value | int = 0, step: int = 1, hint: str = ""
     ) -> Iterator[Value]:
+        """`hint` may ask that it be "unrolled", or stay "rolled"."""
         if start == 0 and isinstance(stop, int) and 0 < stop <= step:
             yield self.const(0, "i32")
         else:
             args = (self.value(start), self.value(stop), self.value(step))
-            with self._nested("loop", "i32", args, unroll) as counter:
+            with self._nested("loop", "i32", args, hint) as counter:
                 yield counter
 
     def finish(self, words: str, uniforms: int) -> Shader:

@@ -22,7 +22,7 @@ exist only to move data. The ops are:
 | `matrix_load`; `matrix_store` | index, stride; and the matrix | a `Memory`, whether by columns |
 | `barrier` | | |
 | `if` | condition | |
-| `loop`, whose value is its counter | start, stop, step | whether to unroll |
+| `loop`, whose value is its counter | start, stop, step | `unrolled`, `rolled` or empty |
 """
 
 from __future__ import annotations
@@ -210,7 +210,7 @@ class _Printer:
             return f"if ({args[0]}) {{"
         if value.op == "loop":
             steps = f"{name} = {args[0]}; {name} < {args[1]}; {name} += {args[2]}"
-            return f"{'unrolled ' * value.data}for (i32 {steps}) {{"
+            return f"{value.data} for (i32 {steps}) {{".lstrip()
         if value.op in ("load", "store"):
             place = value.data.name + ("" if value.data.space == "local" else f"[{args[0]}]")
             return (

@@ -47,6 +47,7 @@ _EXTENDED = {
     "rsqrt": (32,), "min": (37, 39, 38), "max": (40, 42, 41), "unpack_half": (0, 0, 62),
 }  # fmt: skip
 _PACK_HALF = 58
+_LOOP_CONTROLS = {"": 0, "unrolled": 1, "rolled": 2}
 _CASTS = {
     ("f32", "i32"): Op.ConvertFToS,
     ("f32", "u32"): Op.ConvertFToU,
@@ -290,7 +291,7 @@ class _Writer:
         self.begin(head)
         counter = self.ids[value] = self.result(Op.Phi, "i32", start, before, following, advance)
         more = self.result(Op.SLessThan, "bool", counter, stop)
-        self.emit(Op.LoopMerge, after, advance, int(value.data))
+        self.emit(Op.LoopMerge, after, advance, _LOOP_CONTROLS[value.data])
         self.emit(Op.BranchConditional, more, inside, after)
         self.begin(inside)
         self.block(value.body or [])
