@@ -21,7 +21,8 @@ class Compiled:
     def __init__(self, graph: Any, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
         self._graph, self._options = graph, options
         nodes = graph.graph.find_nodes(op="placeholder")
-        traced = [node.meta["example_value"] for node in nodes]
+        traced = [None if _unbox(node) else node.meta["example_value"] for node in nodes]
+        graph.recompile()
         tensors = [at for at, x in enumerate(traced) if isinstance(x, torch.Tensor)]
         self._weights = [at for at in tensors if _is_weight(nodes[at], examples[at])]
         self._fed = [at for at in tensors if at not in self._weights]
@@ -46,17 +47,34 @@ class Compiled:
     def run(self, *arguments: Any) -> Any:
         fed, weights = ([arguments[at] for at in part] for part in (self._fed, self._weights))
         key = [(id(w), w._version, w.data_ptr()) for w in weights]
-        key += [arguments[at] for at in self._numbers]
+        numbers = {at: _plain(arguments[at]) for at in self._numbers}
+        key += numbers.values()
         for known, alive, exported in self._exports:
             if known == key and all(w() is not None for w in alive) and not exported.misfit(fed):
                 return exported.run_flat(fed)
         shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._changing]
-        module = _Closed(self._graph, arguments, self._fed, self._weights, self._sizes).eval()
-        exported = Exported(module, (fed,), {}, (shapes,), self._options)
+        module = _Closed(self._graph, arguments, numbers, self._fed, self._weights, self._sizes)
+        exported = Exported(module.eval(), (fed,), {}, (shapes,), self._options)
         current = [entry for entry in self._exports if _is_current(*entry[:2])]
         entry = key, list(map(weakref.ref, weights)), exported
         self._exports = [entry, *current][:_MOST_EXPORTS]
         return exported.run_flat(fed)
+
+
+def _unbox(node: Any) -> bool:
+    """A Python float may come as a float64 tensor that is only read. Then it is taken as is."""
+    value, users = node.meta["example_value"], list(node.users)
+    boxed = isinstance(value, torch.Tensor) and value.dtype == torch.float64 and not value.ndim
+    if not boxed or any(user.target != "item" for user in users):
+        return False
+    for user in users:
+        user.replace_all_uses_with(node)
+        node.graph.erase_node(user)
+    return True
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if isinstance(number, torch.Tensor) else number
 
 
 def _is_weight(node: Any, example: Any) -> bool:
@@ -80,13 +98,14 @@ class _Closed(torch.nn.Module):  # type: ignore[misc]
         self,
         graph: Any,
         arguments: Sequence[Any],
+        numbers: dict[int, Any],
         fed: list[int],
         weights: list[int],
         sizes: dict[int, tuple[int, int]],
     ) -> None:
         super().__init__()
         self.graph, self.fed, self.weights, self.sizes = graph, fed, weights, sizes
-        self.numbers = [None if isinstance(x, torch.Tensor) else x for x in arguments]
+        self.numbers = [numbers.get(at) for at in range(len(arguments))]
         for at in weights:
             self.register_buffer(f"weight{at}", arguments[at].detach())
 
