@@ -11,6 +11,8 @@ import texelrt
 CONFIGS = {
     "vulkan": {"backend": "vulkan"},
     "webgpu": {"backend": "webgpu"},
+    "gl": {"backend": "gl"},
+    "gl-unpacked": {"backend": "gl", "pack": False},
 }
 
 

@@ -13,7 +13,7 @@ from texelrt.errors import DeviceError, OptionError
 from texelrt.flags import suggest
 
 # In the order that "auto" tries them. Each is a package beside this file.
-_GPU_BACKENDS = ("vulkan", "webgpu")
+_GPU_BACKENDS = ("vulkan", "webgpu", "gl")
 _KINDS = ("discrete", "integrated", "virtual", "other", "software", "host")
 HOST = Device("host", 0, "NumPy", "host", f"NumPy {np.__version__}")
 

@@ -1,0 +1,84 @@
+"""One session's hold on a GL device."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+
+from texelrt.backends.base import Executable, Options
+from texelrt.backends.buffers import weight_key
+from texelrt.backends.gl import packing
+from texelrt.backends.gl.gpu import Gpu
+from texelrt.backends.gl.passes import Passes, Resources
+from texelrt.backends.gl.programs import Linked, Programs
+from texelrt.backends.gl.textures import Pool, Texture
+from texelrt.backends.shaders import ShaderStore
+from texelrt.flags import Flags
+from texelrt.kernels.fragment import FragmentTarget
+from texelrt.kernels.grids import Edges
+from texelrt.kernels.kernel import Capabilities, Target
+from texelrt.plan.plan import Plan
+from texelrt.primitives.tensor import Tensor
+from texelrt.primitives.types import Array
+from texelrt.shader import glsl
+
+
+def edges_for(flags: Flags, device_limit: int) -> Edges:
+    longest = min(device_limit, flags.max_texture_size or device_limit)
+    automatic = longest // 2 if flags.auto_squarify_narrow_texture else None
+    return Edges(longest, flags.max_size_for_narrow_texture or automatic)
+
+
+class GlEngine:
+    def __init__(self, gpu: Gpu, options: Options) -> None:
+        flags, stats = options.flags, options.stats
+        edges = edges_for(flags, gpu.longest)
+        capabilities = Capabilities(
+            bindings=17,  # the target, and the 16 samplers that every device has
+            binding_bytes=min(2**31 - 1, edges.longest**2 * (16 if flags.pack else 4)),
+            half_storage=gpu.has_halves,
+            emulated=gpu.device.kind == "software",
+        )
+        self.target: Target = FragmentTarget(capabilities.without(flags.disable), flags.pack, edges)
+        self._gpu = gpu
+        self._shared = Resources(gpu, stats, Pool(gpu, edges.longest, stats), edges.longest)
+        self._programs = Programs(gpu, options.cache)
+        self._shaders: ShaderStore[Linked] = ShaderStore(
+            options,
+            partial(gpu.call, self._programs.compiled),
+            parallel=False,
+            source=partial(glsl.fragment_source, es=gpu.es),
+            restore=partial(gpu.call, self._programs.restored),
+        )
+        # With each texture its array, since the key is that array's address.
+        self._weights: dict[Hashable, tuple[Texture, Array]] = {}
+
+    def load(self, plan: Plan) -> Executable:
+        shaders = [step.program.shader for step in plan.steps]
+        self._gpu.call(self._programs.start, shaders)
+        weights = self._gpu.call(self._place, plan.constants)
+        self._shaders.prepare(shaders)
+        programs = [self._shaders.compiled[shader.key] for shader in shaders]
+        return Passes(plan, programs, weights, self._shared)
+
+    def _place(self, constants: list[Tensor]) -> dict[Tensor, Texture]:
+        for tensor in constants:
+            array, storage = tensor.array, tensor.storage
+            if array is not None and weight_key(tensor) not in self._weights:
+                rows, grid = packing.pack(array, storage), packing.grid_of(storage, array.shape)
+                texture = Texture(self._gpu, storage.texel_bytes, grid, self._shared.stats)
+                self._weights[weight_key(tensor)] = texture, array
+                texture.write(rows)
+        self._gpu.check("uploading the weights")
+        return {tensor: self._weights[weight_key(tensor)][0] for tensor in constants}
+
+    def close(self) -> None:
+        self._gpu.post(self._close)
+        self._gpu.wait()
+
+    def _close(self) -> None:
+        self._programs.free()
+        while self._weights:
+            self._weights.popitem()[1][0].free()
+        self._shared.pool.close()
+        self._gpu.gl.glFinish()  # drivers free a texture only when their queue has passed it

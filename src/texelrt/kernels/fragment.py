@@ -1,0 +1,132 @@
+"""The target for fragment shaders: each invocation computes one texel of one texture."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from texelrt.errors import UnsupportedError
+from texelrt.kernels import grids, loops
+from texelrt.kernels.context import Context
+from texelrt.kernels.emit import Emitter
+from texelrt.kernels.kernel import Capabilities, Kernel, Program, axes_in_memory
+from texelrt.kernels.texels import Texels
+from texelrt.primitives import types
+from texelrt.primitives.tensor import Attention, Contraction, Known, Tensor
+from texelrt.primitives.types import DType
+from texelrt.primitives.walk import nodes
+from texelrt.shader.ir import Value
+from texelrt.sizes.index import Index, unflatten
+from texelrt.sizes.size import hint, product, same
+
+
+class FragmentTarget:
+    cooperates = False
+
+    def __init__(self, capabilities: Capabilities, pack: bool, edges: grids.Edges) -> None:
+        self.capabilities, self.pack, self.edges = capabilities, pack, edges
+
+    def has_schedule(self, tensor: Tensor, source: Contraction | Attention) -> bool:
+        return False
+
+    def store_given(self, tensor: Tensor, half: bool) -> None:
+        if isinstance(tensor.source, Known):
+            tensor.order = _weight_order(tensor, tensor.source)
+        self._store(tensor, types.FLOAT16 if half else tensor.dtype)
+
+    def store_result(self, kernel: Kernel, half: bool) -> None:
+        out = kernel.out
+        for part in kernel.fused:
+            alike = part.rank == out.rank and all(map(same, part.shape, out.shape))
+            if isinstance(part.source, Contraction) and part.order and alike:
+                out.order = part.order  # in which the lanes of a texel share their factors
+        self._store(out, types.FLOAT16 if half else types.NUMPY[out.type])
+
+    def _store(self, tensor: Tensor, dtype: DType) -> None:
+        axes = tuple(axis for axis in axes_in_memory(tensor) if not same(tensor.shape[axis], 1))
+        packed = self.pack and types.bits(dtype) <= 32  # four of anything wider overflow a texel
+        split = grids.choose_split([tensor.shape[axis] for axis in axes], packed, self.edges)
+        tensor.storage = Texels(dtype, axes, packed, split)
+        if split is None and product(tensor.storage.texels(tensor.shape)) > self.edges.longest**2:
+            raise UnsupportedError(
+                f"a tensor of shape {list(map(hint, tensor.shape))} does not fit in a texture "
+                f"of {self.edges.longest} by {self.edges.longest} texels"
+            )
+
+    def schedule(self, kernel: Kernel, words: str) -> list[Program]:
+        kernel = replace(kernel, value=loops.in_fours(kernel.value))
+        messages = dict.fromkeys(e.data for e in nodes([kernel.value]) if e.op == "require")
+        checks = [self._pass(kernel, f"{words}_check", message) for message in messages]
+        return [*checks, self._pass(kernel, words, None)]
+
+    def _pass(self, kernel: Kernel, words: str, message: str | None) -> Program:
+        """With a message, a pass that draws only the texels where that `require` fails."""
+        context = _Pass(self.capabilities, message)
+        b, out = context.b, kernel.out
+        context.grid = out.storage.grid(out.shape)
+        context.texture(out, writable=True)  # the target is always the first binding
+        block, exists = _own_texel(context, out)
+        with b.when(exists):
+            emitter = _texel_emitter(context, kernel, block)
+            if message is None:
+                emitter.store(kernel)
+            else:
+                emitter(kernel.value)
+        if context.failed:
+            with b.when(~context.failed.get()):
+                b.effect("discard", "void")
+        return replace(context.finish(words), errors=[message] if message else [])
+
+
+class _Pass(Context):
+    """A fragment cannot write a status word, but a device can tell whether any was drawn."""
+
+    def __init__(self, capabilities: Capabilities, message: str | None) -> None:
+        super().__init__(capabilities, 1)
+        self._message = message
+        self.failed = self.b.variable(self.b.const(False, "bool")) if message else None
+
+    def fail_if(self, condition: Value, message: str) -> None:
+        if self.failed and message == self._message:
+            self.failed.set(self.failed.get() | condition)
+
+
+def _weight_order(tensor: Tensor, source: Known) -> tuple[int, ...]:
+    if tensor.order is None:
+        return tuple(np.argsort(-np.abs(source.array.strides), kind="stable").tolist())
+    # A filter's texel should span its inputs and its outputs, and not the taps between them.
+    *outer, last = tensor.order
+    second = max(reversed(outer), key=lambda axis: hint(tensor.shape[axis]), default=None)
+    return (*sorted(outer, key=lambda axis: axis == second), last)
+
+
+def _own_texel(context: Context, out: Tensor) -> tuple[tuple[Index, ...], Value]:
+    """This fragment's texel along each stored axis, and whether the tensor reaches that far."""
+    b, texels, split = context.b, out.storage.texels(out.shape), out.storage.split
+    width, height = context.grid
+    x = context.hold(b.builtin("fragment_x"), width)
+    y = context.hold(b.builtin("fragment_y"), height)
+    if split is None:
+        return unflatten(y * width + x, texels), context.below(y * width + x, product(texels))
+    return (*unflatten(y, texels[:split]), *unflatten(x, texels[split:])), b.const(True, "bool")
+
+
+def _texel_emitter(context: Context, kernel: Kernel, block: tuple[Index, ...]) -> Emitter:
+    """A lane for each element of the texel. Those past an odd edge are masked."""
+    storage, always = kernel.out.storage, context.b.const(True, "bool")
+    choices = []
+    for place, (axis, at) in enumerate(zip(storage.axes, block, strict=True)):
+        choices.append([(at, always)])
+        if storage.packed and place >= len(block) - 2:
+            second = context.below(at * 2 + 1, kernel.out.shape[axis])
+            choices[-1] = [(at * 2, always), (at * 2 + 1, second)]
+    lanes, masks = [], []
+    for choice in itertools.product(*choices):
+        at_axis = {axis: index for axis, (index, _) in zip(storage.axes, choice, strict=True)}
+        lanes.append({v: at_axis[a] for a in at_axis for v in kernel.position[a].free})
+        masks.append(always)
+        for _, inside in choice:
+            masks[-1] &= inside
+    return Emitter(context, lanes, masks)

@@ -1,0 +1,137 @@
+"""Writes fragment shaders in GLSL ES 3.00, with nothing that WebGL 2 lacks, or in GLSL 3.30."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from texelrt.shader.ir import INFIX, Shader, Value, walk, width
+
+UNIFORMS = "size"  # an array of ivec4
+
+_SCALARS = {"bool": "bool", "i32": "int", "u32": "uint", "f32": "float"}
+_PREFIXES = {"i32": "i", "u32": "u", "f32": ""}
+_LOGICAL = {"and": "&&", "or": "||", "xor": "^^"}
+_FUNCTIONS = {"rsqrt": "inversesqrt", "round": "roundEven", "unpack_half": "unpackHalf2x16"}
+_BITCASTS = {
+    ("f32", "u32"): "floatBitsToUint",
+    ("f32", "i32"): "floatBitsToInt",
+    ("u32", "f32"): "uintBitsToFloat",
+    ("i32", "f32"): "intBitsToFloat",
+}
+# The language leaves open how a negative quotient rounds.
+_DIVIDE = """int divide(int a, int b) {
+  int size = int((a < 0 ? 0u - uint(a) : uint(a)) / (b < 0 ? 0u - uint(b) : uint(b)));
+  return (a < 0) == (b < 0) ? size : -size;
+}"""
+
+
+def vertex_source(es: bool = True) -> str:
+    """One triangle that covers the viewport. It passes nothing on, so nothing is interpolated."""
+    corner = "gl_VertexID == 1 ? 3.0 : -1.0, gl_VertexID == 2 ? 3.0 : -1.0"
+    return f"{_version(es)}\nvoid main() {{ gl_Position = vec4({corner}, 0.0, 1.0); }}\n"
+
+
+def fragment_source(shader: Shader, es: bool = True) -> str:
+    ops = {(value.op, value.type) for value in walk(shader.body)}
+    lines = [_version(es)]
+    if not es and ops & {("pack_half", "u32"), ("unpack_half", "f32x2")}:
+        lines.append("#extension GL_ARB_shading_language_packing : require")
+    # Without these a phone may compute in 16 bits.
+    lines += ["precision highp float;", "precision highp int;"]
+    if shader.uniforms:
+        lines.append(f"uniform ivec4 {UNIFORMS}[{-(-shader.uniforms // 4)}];")
+    for memory in shader.bindings:
+        prefix = _PREFIXES[memory.type]
+        kind = f"out highp {prefix}vec4" if memory.writable else f"uniform highp {prefix}sampler2D"
+        lines.append(f"{kind} {memory.name};")
+    lines += [_DIVIDE] * (("div", "i32") in ops)
+    lines.append("void main() {")
+    lines += [f"  {_type(memory.type)} {memory.name};" for memory in shader.variables]
+    lines += _Writer().block(shader.body, "  ")
+    return "\n".join([*lines, "}", ""])
+
+
+def _version(es: bool) -> str:
+    return "#version 300 es" if es else "#version 330 core"
+
+
+def _type(type: str) -> str:
+    return _SCALARS[type] if width(type) == 1 else f"{_PREFIXES[type[:3]]}vec{width(type)}"
+
+
+def _literal(value: Value) -> str:
+    if value.type == "bool":
+        return str(value.data).lower()
+    if value.type == "u32":
+        return f"{value.data}u"
+    if value.type == "i32" and value.data == -(2**31):
+        return "int(0x80000000u)"
+    if value.type == "f32" and value.data and value.data >> 23 & 0xFF in (0, 0xFF):
+        return f"uintBitsToFloat({value.data:#x}u)"  # no literal is sure to keep these bits
+    return f"({value.number!r})" if value.number < 0 else repr(value.number)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.names: dict[Value, str] = {}
+
+    def block(self, body: list[Value], indent: str) -> Iterator[str]:
+        for value in body:
+            args = [self.names[arg] for arg in value.args]
+            if value.op == "const":
+                self.names[value] = _literal(value)
+            elif value.op == "extract":
+                self.names[value] = f"{args[0]}.{'xyzw'[value.data]}"
+            else:
+                self.names[value] = f"v{len(self.names)}"
+                yield indent + _statement(value, self.names[value], args)
+            if value.body is not None:
+                yield from self.block(value.body, indent + "  ")
+                yield indent + "}"
+
+
+def _statement(value: Value, name: str, args: list[str]) -> str:
+    match value.op:
+        case "if":
+            return f"if ({args[0]}) {{"
+        case "loop":
+            return f"for (int {name} = {args[0]}; {name} < {args[1]}; {name} += {args[2]}) {{"
+        case "store" | "output":
+            return f"{value.data.name} = {args[0]};"
+        case "discard":
+            return "discard;"
+    return f"{_type(value.type)} {name} = {_expression(value, args)};"
+
+
+def _expression(value: Value, args: list[str]) -> str:
+    op, listed = value.op, ", ".join(args)
+    match op:
+        case "uniform":
+            return f"{UNIFORMS}[{value.data // 4}].{'xyzw'[value.data % 4]}"
+        case "builtin":
+            return f"int(gl_FragCoord.{value.data.removeprefix('fragment_')})"
+        case "load":
+            return str(value.data.name)
+        case "fetch":
+            return f"texelFetch({value.data.name}, ivec2({listed}), 0)"
+        case "select":
+            return f"{args[0]} ? {args[1]} : {args[2]}"
+        case "cast" | "vector":
+            return f"{_type(value.type)}({listed})"
+        case "bitcast":
+            return f"{_BITCASTS.get((value.args[0].type, value.type), _type(value.type))}({listed})"
+        case "pack_half":
+            return f"packHalf2x16(vec2({listed}))"
+        case "udiv" | "urem":
+            sign = "/" if op == "udiv" else "%"
+            return f"{_type(value.type)}(uint({args[0]}) {sign} uint({args[1]}))"
+        case "div" if value.type == "i32":
+            return f"divide({listed})"
+        case "neg":
+            return f"-{listed}"
+        case "not":
+            return f"{'!' if value.type == 'bool' else '~'}{listed}"
+    if op in INFIX:
+        sign = _LOGICAL.get(op, INFIX[op]) if value.type == "bool" else INFIX[op]
+        return f"{args[0]} {sign} {args[1]}"
+    return f"{_FUNCTIONS.get(op, op)}({listed})"
