@@ -20,7 +20,6 @@ PACKAGES = [
     "onnx",
     "vulkan",
     "wgpu",
-    "zengl",
     "onnxruntime",
     "onnxruntime-ep-webgpu",
     "ncnn",

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from texelrt.errors import UnsupportedError
 from texelrt.kernels import grids, loops
 from texelrt.kernels.context import Context
 from texelrt.kernels.emit import Emitter
@@ -49,11 +48,6 @@ class FragmentTarget:
         packed = self.pack and types.bits(dtype) <= 32  # four of anything wider overflow a texel
         split = grids.choose_split([tensor.shape[axis] for axis in axes], packed, self.edges)
         tensor.storage = Texels(dtype, axes, packed, split)
-        if split is None and product(tensor.storage.texels(tensor.shape)) > self.edges.longest**2:
-            raise UnsupportedError(
-                f"a tensor of shape {list(map(hint, tensor.shape))} does not fit in a texture "
-                f"of {self.edges.longest} by {self.edges.longest} texels"
-            )
 
     def schedule(self, kernel: Kernel, words: str) -> list[Program]:
         kernel = replace(kernel, value=loops.in_fours(kernel.value))

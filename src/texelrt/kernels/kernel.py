@@ -76,6 +76,7 @@ class Capabilities:
     shared_bytes: int = 16384
     bindings: int = 4  # tensors that one shader can read and write
     binding_bytes: int = 2**27
+    binding_elements: int = 2**31  # a texture limits these, however narrow they are
     subgroup: int = 0  # the size of subgroups that are sure to be full and can shuffle; else 0
     matrix: tuple[int, int, int] | None = None  # M, N and K of an f16 product with f32 sums
     half_storage: bool = True

@@ -25,7 +25,7 @@ def fuse_to_fit(
 ) -> tuple[Fused, list[Tensor], Cuts]:
     """Also gives the outputs, with those that were cut replaced by their pieces."""
     outliner, outputs = Outliner(target.capabilities), list(outputs)
-    cutter = Cutter(outliner, partial(binding_capacity, target.capabilities.binding_bytes))
+    cutter = Cutter(outliner, partial(binding_capacity, target.capabilities))
     budget = work.dispatch_budget(target.capabilities)
     for attempt in range(_ROUNDS):
         fused = fuse(outputs, target, folder, outliner, merge)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from texelrt.errors import UnsupportedError
-from texelrt.kernels.kernel import axes_in_memory
+from texelrt.kernels.kernel import Capabilities, axes_in_memory
 from texelrt.plan.outlining import Outliner, conditions, needs, swap
 from texelrt.primitives import expr as ex
 from texelrt.primitives import types
@@ -179,10 +179,11 @@ class Cutter:
         return swap(source, loop, both)
 
 
-def binding_capacity(binding_bytes: int, tensor: Tensor) -> int:
+def binding_capacity(capabilities: Capabilities, tensor: Tensor) -> int:
     """How many of a tensor's elements one binding holds. Kernels write whole words."""
     bits = types.bits(tensor.dtype)
-    return binding_bytes * 8 // (max(bits, 32) if isinstance(tensor.source, Primitive) else bits)
+    bits = max(bits, 32) if isinstance(tensor.source, Primitive) else bits
+    return min(capabilities.binding_bytes * 8 // bits, capabilities.binding_elements)
 
 
 def _evenly(tensor: Tensor, count: int) -> tuple[int, range]:

@@ -35,7 +35,8 @@ class GlEngine:
         edges = edges_for(flags, gpu.longest)
         capabilities = Capabilities(
             bindings=17,  # the target, and the 16 samplers that every device has
-            binding_bytes=min(2**31 - 1, edges.longest**2 * (16 if flags.pack else 4)),
+            binding_bytes=2**29,  # drivers refuse larger textures, whatever their edges
+            binding_elements=edges.longest**2,  # at worst, padding leaves one to a texel
             half_storage=gpu.has_halves,
             emulated=gpu.device.kind == "software",
         )
