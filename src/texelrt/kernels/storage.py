@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Protocol, TypeAlias
 
+import ml_dtypes
+import numpy as np
+
 from texelrt.kernels import scalars
 from texelrt.kernels.context import Context
 from texelrt.kernels.kernel import address
@@ -146,8 +149,26 @@ def decode(words: Sequence[Value], shift: Value, dtype: DType, type: types.Type)
     if dtype == types.FLOAT16:
         halves = b.unpack_half(word)
         return b.select(shift.eq(0), halves[0], halves[1])
+    if type == "f32" and bits < 16:
+        return _small_float(word >> shift & (2**bits - 1), dtype)
     if type == "f32":
         return (word >> shift << 16).bitcast("f32")
     if type == "i32":
         return (word << (b.const(32 - bits, "u32") - shift)).bitcast("i32") >> (32 - bits)
     return scalars.from_words([word >> shift & (2**bits - 1)], type)
+
+
+def _small_float(code: Value, dtype: DType) -> Value:
+    """A float of 8 bits or fewer. The formats differ in which few codes are not numbers."""
+    b, limits, bits = code.builder, ml_dtypes.finfo(dtype), types.bits(dtype)
+    if not limits.nmant:  # only an exponent, whose least value is a subnormal f32
+        word = b.select(code.eq(0), 2**22, code << 23)
+    else:
+        size = code & (2 ** (bits - 1) - 1)
+        normal = (size << (23 - limits.nmant)) + ((126 + limits.minexp) << 23)
+        subnormal = (size.cast("f32") * float(limits.smallest_subnormal)).bitcast("u32")
+        word = b.select(size < 2**limits.nmant, subnormal, normal) | code >> (bits - 1) << 31
+    values = np.arange(2**bits, dtype=np.uint8).view(dtype).astype(np.float32)
+    for special in np.flatnonzero(~np.isfinite(values)).tolist():
+        word = b.select(code.eq(special), int(values.view(np.uint32)[special]), word)
+    return word.bitcast("f32")

@@ -9,12 +9,15 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.expr import Expr, Reduction
 from texelrt.primitives.tensor import Fed, Map, Shape, Tensor, constant, contraction, tensor
-from texelrt.primitives.types import FLOAT32, DType, is_float
+from texelrt.primitives.types import FLOAT32, NUMPY, DType, is_float
 from texelrt.sizes.index import Index, IndexLike, flatten, unflatten
-from texelrt.sizes.size import Dim, Size, hint, product, same
+from texelrt.sizes.size import Dim, Size, ceil_div, hint, product, same
 
 # The most tensors that one map reads of its own accord, which leaves room in the fewest bindings.
 _FAN_IN = 3
+# A longer reduction goes in two levels, so that it fills the device and no loop runs for long.
+_LONGEST = 2**14
+_PART = 2**11
 
 
 def show(shape: Sequence[Dim]) -> str:
@@ -186,6 +189,9 @@ def reduce(
 ) -> Tensor:
     """Reduces `before(x)` over `axes`. Floats give float32, whatever they came as."""
     axes = sorted(axes)
+    dtype = FLOAT32 if is_float(x.dtype) else x.dtype
+    if not x.empty and product(x.shape[axis] for axis in axes) > _LONGEST:
+        return retyped(reduce(kind, _parts(kind, x, axes, before), axes, keep), dtype)
     kept = [axis for axis in range(x.rank) if keep or axis not in axes]
 
     def element(*at: Index) -> Expr:
@@ -196,7 +202,28 @@ def reduce(
         return ex.reduce(kind, [x.shape[axis] for axis in axes], term)
 
     shape = [1 if axis in axes else x.shape[axis] for axis in kept]
-    return tensor(shape, FLOAT32 if is_float(x.dtype) else x.dtype, element)
+    return tensor(shape, dtype, element)
+
+
+def _parts(
+    kind: Reduction, x: Tensor, axes: Sequence[int], before: Callable[[Expr], Expr]
+) -> Tensor:
+    """The reductions of equal parts of the box `axes`, side by side along the first of them."""
+    box = [x.shape[axis] for axis in axes]
+    length = product(box)
+
+    def element(*at: Index) -> Expr:
+        def term(step: Index) -> Expr:
+            place = at[axes[0]] * _PART + step
+            position = dict(enumerate(at)) | dict(zip(axes, unflatten(place, box), strict=True))
+            value = before(x[list(position.values())])
+            return ex.masked(ex.less(place, length), value, ex.identity(kind, value.type))
+
+        return ex.reduce(kind, [_PART], term)
+
+    shape = [1 if axis in axes else dim for axis, dim in enumerate(x.shape)]
+    dtype = FLOAT32 if is_float(x.dtype) else NUMPY[x.type]
+    return tensor(resized(shape, axes[0], ceil_div(length, _PART)), dtype, element)
 
 
 def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -206,7 +233,7 @@ def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = reduce("peak", x, axes)
-    powers = elementwise(lambda value, top: fn.exp(value - top), x, peak, dtype=FLOAT32)
+    powers = elementwise(lambda value, top: fn.decay(value - top), x, peak, dtype=FLOAT32)
     total = reduce("add", powers, axes)
     result = elementwise(lambda power, whole: power / whole, powers, total, dtype=x.dtype)
     if isinstance(result.source, Map) and list(axes) == [x.rank - 1]:

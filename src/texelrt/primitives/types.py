@@ -34,6 +34,8 @@ _ELEMENTS: dict[str, tuple[Type, int]] = {
     "float32": ("f32", 32),
     "float16": ("f32", 16),
     "bfloat16": ("f32", 16),
+    **{f"float8_{n}": ("f32", 8) for n in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "float4_e2m1fn": ("f32", 4),
     **{f"int{bits}": ("i32", bits) for bits in (2, 4, 8, 16, 32)},
     **{f"uint{bits}": ("u32", bits) for bits in (2, 4, 8, 16, 32)},
     "int64": ("i64", 64),

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from texelrt.graph.model import Graph, Node
 from texelrt.runtime.context import Context
@@ -12,7 +15,7 @@ from texelrt.runtime.feeds import Pattern
 from texelrt.runtime.host import node_reads, on_host
 from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import announce, note_hosted
-from texelrt.runtime.trace import Tracer
+from texelrt.runtime.trace import DRAW, Tracer
 
 _MOST_STAGES = 24  # kept for each place where a stage starts
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
@@ -62,6 +65,7 @@ class Program:
         self._watch: Watch | None = None
         self._stages: dict[tuple[int, str | None], list[Stage]] = {}
         self._host_constants: dict[str, Any] = {}
+        self._draw: Any = None  # the random state, once a node has asked for it
 
     def is_constant(self, name: str) -> bool:
         return name in self.constants or name in self.constant_nodes or name in self.inherited
@@ -69,6 +73,9 @@ class Program:
     def is_pure(self, node: Node) -> bool:
         """Whether it may be folded. The bodies of branches and loops are judged on their own."""
         return not node.op_type.startswith(_RANDOM) and not is_control(node)
+
+    def start_drawing(self, values: Any) -> None:
+        values[DRAW] = self._draw = np.array([0, secrets.randbits(32)], np.uint32)
 
     def child(
         self, key: Hashable, make: Callable[[], Graph], captures: Collection[str] = ()
@@ -128,6 +135,8 @@ class Program:
             self._watch = watch
         if self.context.engine is None:
             return self._run_all_on_host(values)
+        if self._draw is not None:
+            values[DRAW] = self._draw = self._draw + np.array([1, 0], np.uint32)
         start, answer = 0, None
         while True:
             stage, symbols = self.stage(start, answer, values)

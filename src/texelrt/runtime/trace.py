@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import InputError, ModelError, UnsupportedError
 from texelrt.graph.convert import function_graph
 from texelrt.graph.model import Graph, Node
+from texelrt.ops.checks import check_types
 from texelrt.ops.table import OPS, Call
 from texelrt.primitives.tensor import Primitive, Tensor, constant
 from texelrt.primitives.types import Array
@@ -23,6 +25,8 @@ from texelrt.sizes.size import Scope
 
 if TYPE_CHECKING:
     from texelrt.runtime.program import Program
+
+DRAW = "\0draw"  # two words: the number of the run, and a seed for the nodes that have none
 
 
 class Question(Exception):
@@ -45,6 +49,7 @@ class Tracer:
         self.results: dict[str, Any] = {}
         self._fed: dict[str, Tensor] = {}
         self._position = self._asked = 0
+        self._draws: Counter[Node | None] = Counter()
         self._inlining: list[tuple[Graph, dict[str, Tensor | None]]] = []
         self._outer: Tracer | None = None
 
@@ -135,6 +140,7 @@ class Tracer:
             return outputs
         call = Call(node, entry.word, self)
         with _blaming(node):
+            check_types(node, inputs)
             lowered = entry.lower(call, *inputs)
         outputs = [lowered] if isinstance(lowered, Tensor) else lowered
         for at, name in enumerate(node.outputs):
@@ -164,6 +170,13 @@ class Tracer:
             if name in graph.constants:
                 return constant(graph.constants[name])
         return self.tensor(name)
+
+    def draw(self, seeded: Node | None) -> tuple[Tensor, int]:
+        """The run's random state, and a stream. Nodes that have one seed draw the same numbers."""
+        if DRAW not in self.values:
+            self.program.start_drawing(self.values)
+        self._draws[seeded] += 1
+        return self.tensor(DRAW), self._draws[seeded] + (0 if seeded else self._position << 12)
 
     def contents(self, tensor: Tensor, from_data: bool) -> Array:
         name = answer_name(self._position, self._asked)
