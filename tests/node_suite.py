@@ -16,6 +16,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 import platformdirs
@@ -27,14 +28,14 @@ import texelrt.backend
 
 
 class Outcome(NamedTuple):
-    status: str  # "pass", "refused", "WRONG" or "CRASH"
+    status: str  # "pass", "refused", "random", "WRONG" or "CRASH"
     reason: str = ""
 
 
 @functools.cache
 def cases():
     """Each case by its name. ONNX takes seconds to make them, so they are kept on disk."""
-    versions = f"{onnx.__version__}-{np.__version__}"
+    versions = f"{onnx.__version__}-{np.__version__}-{ml_dtypes.__version__}"
     path = platformdirs.user_cache_path("texelrt-tests") / f"node-cases-{versions}.pickle"
     if not path.exists():
         from onnx.backend.test.case.node import collect_testcases
@@ -90,6 +91,11 @@ def run_case(case, **options):
         except Exception as error:
             return Outcome("CRASH", f"{error!r}\n{traceback.format_exc()}")
         try:
+            if case.name.startswith("test_bernoulli"):
+                # What is expected is one draw from NumPy's generator, which ONNX does not ask for.
+                (got,), (want,) = results, _value(list(outputs))
+                _compare(np.where((got == 0) | (got == 1), want, got), want, 0)
+                return Outcome("random", "it runs, but the expected values are one draw of NumPy's")
             _compare(list(results), _value(list(outputs)), case.rtol)
         except AssertionError as error:
             return Outcome("WRONG", " ".join(str(error).split())[:160] + f"\n{error}")

@@ -61,7 +61,8 @@ def _power_of_two(x: Expr, saturate: bool, increment: int) -> Expr:
 def _truncated(x: Expr, dtype: DType) -> Expr:
     """ONNX leaves floats out of range open. Here they are the same on every device.
 
-    Types under 32 bits wrap around, as do unsigned ones below zero. The rest saturate.
+    As in NumPy, types under 8 bits give 0, those under 32 wrap around, and so do unsigned ones
+    below zero. The rest saturate.
     """
     width = max(32, types.bits(dtype))
     signed: types.Type = "i64" if width == 64 else "i32"
@@ -73,6 +74,9 @@ def _truncated(x: Expr, dtype: DType) -> Expr:
         inside = select(low | high | fn.is_nan(x), 0.0, x).cast(type)
         return select(low, limits.min, select(high, limits.max, inside))
 
+    if types.bits(dtype) < 8:
+        whole, held = saturated(signed), ml_dtypes.iinfo(dtype)
+        return select((whole >= held.min) & (whole <= held.max), whole, 0).cast(type)
     if type == signed or types.bits(dtype) < 32:
         return saturated(signed).cast(type)
     return select(x < 0, saturated(signed).cast(type), saturated(type))
