@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from typing import cast
 
@@ -39,8 +41,23 @@ def devices() -> list[Device]:
     return [device for found in survey().values() if isinstance(found, list) for device in found]
 
 
-def choose_device(backend: str, wanted: int | str | None) -> Device:
-    """The best device that matches: a real GPU on any back end comes before a software one."""
+@contextmanager
+def starting(backend: str, wanted: int | str | None) -> Iterator[None]:
+    """Starts Vulkan's driver beside the block: that takes as long as reading a model."""
+
+    def start() -> None:
+        from texelrt.backends.vulkan.gpu import open_gpu
+
+        open_gpu(choose_device("vulkan", wanted).index)
+
+    _check_choice(backend, wanted)
+    with ThreadPoolExecutor(1) as beside:
+        if backend in ("auto", "vulkan"):
+            beside.submit(start)  # if it fails, so does the real choice, which says why
+        yield
+
+
+def _check_choice(backend: str, wanted: int | str | None) -> None:
     names = (*_GPU_BACKENDS, "host")
     if backend != "auto" and backend not in names:
         raise OptionError(
@@ -48,9 +65,14 @@ def choose_device(backend: str, wanted: int | str | None) -> Device:
         )
     if isinstance(wanted, bool) or not isinstance(wanted, int | str | None):
         raise OptionError(f"a device is an index or a part of a name, not {wanted!r}")
+
+
+def choose_device(backend: str, wanted: int | str | None) -> Device:
+    """The best device that matches: a real GPU on any back end comes before a software one."""
+    _check_choice(backend, wanted)
     matches: list[Device] = []
     notes = []
-    for name in names if backend == "auto" else [backend]:
+    for name in (*_GPU_BACKENDS, "host") if backend == "auto" else [backend]:
         found = _devices_of(name)
         if isinstance(found, str):
             notes.append(f"{name}: {found}")

@@ -58,10 +58,11 @@ class InferenceSession:
         **flags: object,
     ) -> None:
         options = Options(flag_table.resolve(**flags), is_half(precision))
-        self._device = chosen_device(backend, device, strict)
         self._arguments = backend, device, precision, strict
-        self._model = model if isinstance(model, Model) else load_model(model)
-        self._graph = rewrite(self._model.graph)
+        with backends.starting(backend, device):
+            self._model = model if isinstance(model, Model) else load_model(model)
+            self._graph = rewrite(self._model.graph)
+        self._device = chosen_device(backend, device, strict)
         self._model.graph = self._graph  # which lets go of the weights that were merged
         self._context = Context(None, options, strict, Host(self._model.opsets))
         check_support(self._graph, self._context, self._device.backend != "host")
