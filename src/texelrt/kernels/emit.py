@@ -29,6 +29,17 @@ def lane_at(variables: Sequence[Var], position: Index) -> dict[Var, Index]:
     return dict(zip(variables, indices, strict=True))
 
 
+def lanes_at(variables: Sequence[Var], first: Index, count: int) -> list[dict[Var, Index]]:
+    """`lane_at` for neighbouring positions. Those in one aligned run differ only in the last index."""
+    lengths = (n for n in (8, 4, 2) if variables and count % n == 0 and first.is_multiple(n))
+    run = next((n for n in lengths if is_multiple(variables[-1].extent, n)), 1)
+    lanes = []
+    for start in range(0, count, run):
+        lane = lane_at(variables, first + start)
+        lanes += [lane, *(lane | {variables[-1]: lane[variables[-1]] + i} for i in range(1, run))]
+    return lanes
+
+
 class Emitter:
     def __init__(
         self, context: Context, lanes: Sequence[Lane], masks: Sequence[Value] | None = None

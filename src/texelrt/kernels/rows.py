@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from texelrt.kernels import scalars
 from texelrt.kernels.context import Context
-from texelrt.kernels.emit import Emitter, Lane, combine_all, lane_at
+from texelrt.kernels.emit import Emitter, Lane, combine_all, lanes_at
 from texelrt.kernels.kernel import Capabilities, Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in, widest
 from texelrt.kernels.scalars import Accumulator, Scalar
@@ -118,7 +118,7 @@ class _Rows:
         with context.workgroups(ceil_div(self.items, self.teams)) as group:
             item = group * self.teams + (me % self.teams if self.across else me // self.size)
             first = context.clamped(item, self.items) * self.row_width
-            self.row_lanes = [lane_at(self.rows, first + lane) for lane in range(self.row_width)]
+            self.row_lanes = lanes_at(self.rows, first, self.row_width)
             for statistic in self.statistics:
                 partial = self._partial(statistic)
                 self.results[statistic] = team.reduce(statistic.data, statistic.type, partial)
@@ -189,8 +189,7 @@ class _Rows:
         for step in range(count):
             vector = start + self.member + step * self.size
             first = context.clamped(vector, vectors) * width
-            for offset in range(width):
-                column = lane_at(variables, first + offset)
+            for column in lanes_at(variables, first, width):
                 lanes += [row | column for row in self.row_lanes]
             live += [context.below(vector, vectors)] * (width * self.row_width)
         return Emitter(context, lanes), live

@@ -6,7 +6,7 @@ small literal share one wide access, so no kernel has a separate four-wide path.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Protocol, TypeAlias
@@ -16,7 +16,7 @@ import numpy as np
 
 from texelrt.kernels import scalars
 from texelrt.kernels.context import Context
-from texelrt.kernels.kernel import address
+from texelrt.kernels.kernel import axes_in_memory
 from texelrt.kernels.scalars import Scalar
 from texelrt.primitives import types
 from texelrt.primitives.tensor import Tensor
@@ -105,13 +105,8 @@ class Linear:
     ) -> list[tuple[Index, int, list[tuple[int, int]]]]:
         """Groups lanes into aligned runs: the start, the length, and each lane with its offset."""
         groups: dict[Index, list[tuple[int, int]]] = {}
-        places: dict[tuple[Index, ...], tuple[Index, int]] = {}
-        for lane, position in enumerate(map(tuple, lanes)):
-            if position not in places:
-                place = address(tensor, position).without_remainders()
-                literal = constant_term(place.constant)
-                places[position] = place - literal, literal
-            groups.setdefault(places[position][0], []).append((lane, places[position][1]))
+        for lane, (base, offset) in enumerate(_addresses(tensor, lanes)):
+            groups.setdefault(base, []).append((lane, offset))
         runs = []
         for base, members in groups.items():
             count = self._run_length(base, {offset for _, offset in members}, whole)
@@ -129,6 +124,28 @@ class Linear:
                 if used == 1 or (not whole and (used > 0.5 or bits == 32)):
                     return count
         return 1
+
+
+def _addresses(tensor: Tensor, lanes: Sequence[Position]) -> Iterator[tuple[Index, int]]:
+    """Each lane's address, as a literal and the rest. Lanes share the work of simplifying."""
+    strides: dict[int, Dim] = {}
+    stride: Dim = 1
+    for axis in reversed(axes_in_memory(tensor)):
+        strides[axis], stride = stride, stride * tensor.shape[axis]
+    terms: dict[tuple[int, Index], Index] = {}
+    sums: dict[tuple[Index, ...], Index] = {}
+    for position in lanes:
+        moving = tuple(Index(index.terms) for index in position)
+        if moving not in sums:
+            for axis, index in enumerate(moving):
+                if (axis, index) not in terms:
+                    terms[axis, index] = index.without_remainders() * strides[axis]
+            sums[moving] = sum((terms[key] for key in enumerate(moving)), Index({}))
+        total = sums[moving]
+        rest = sum(
+            (at.constant * strides[axis] for axis, at in enumerate(position)), total.constant
+        )
+        yield Index(total.terms, rest - constant_term(rest)), constant_term(rest)
 
 
 def _quotient(context: Context, start: Index, count: int) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from texelrt.kernels.context import Context
-from texelrt.kernels.emit import Emitter, Lane, lane_at
+from texelrt.kernels.emit import Emitter, Lane, lane_at, lanes_at
 from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in
 from texelrt.primitives.expr import Expr
@@ -28,6 +28,9 @@ class Axis:
 
     def at(self, position: Index) -> dict[Var, Index]:
         return lane_at(self.variables, position)
+
+    def run(self, first: Index, count: int) -> list[dict[Var, Index]]:
+        return lanes_at(self.variables, first, count)
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,8 @@ class Loader:
         self.count = tile.lines * tile.vectors_in_line
         me, threads = context.thread(), context.b.workgroup
         self.shares = [me + first for first in range(0, self.count, threads)]
+        self.corners = list(map(self._corner, self.shares))
+        self._places: dict[tuple[Axis, bool, Index], list[tuple[Lane, Value]]] = {}
 
     def _corner(self, share: Index) -> tuple[Index, Index]:
         share, each = self.context.clamped(share, self.count), self.tile.vectors_in_line
@@ -125,13 +130,12 @@ class Loader:
         context, tile = self.context, self.tile
         lanes: list[Lane] = []
         masks: list[Value] = []
-        for share in self.shares:
-            row, depth = self._corner(share)
-            rows, real_rows = self._rows(first_row + row)
-            for lane in range(tile.width):
-                step = first_depth + depth + lane * tile.along_depth
-                lanes.append({**self.outer, **rows[lane], **self.depth.at(step)})
-                masks.append(real_rows[lane] & self._within(step, self.depth.extent, tile.depth))
+        for row, depth in self.corners:
+            rows = self._rows(first_row + row)
+            depths = self._along(self.depth, first_depth + depth, tile.depth, tile.along_depth)
+            for (at_row, real_row), (at_depth, real_depth) in zip(rows, depths, strict=True):
+                lanes.append({**self.outer, **at_row, **at_depth})
+                masks.append(real_row & real_depth)
         values = Emitter(context, lanes, masks).floats(self.expr)
         values = [
             context.b.select(mask, value, 0) for mask, value in zip(masks, values, strict=True)
@@ -140,27 +144,35 @@ class Loader:
             pack(context, values[i : i + tile.width]) for i in range(0, len(values), tile.width)
         ]
 
-    def _rows(self, first: Index) -> tuple[list[dict[Var, Index]], list[Value]]:
-        context, tile, extent = self.context, self.tile, self.rows.extent
-        if tile.along_depth:
-            row = first if is_multiple(extent, tile.rows) else context.clamped(first, extent)
-            return [self.rows.at(row)] * tile.width, [context.b.const(True, "bool")] * tile.width
-        rows = [first + lane for lane in range(tile.width)]
-        return [self.rows.at(row) for row in rows], [
-            self._within(r, extent, tile.rows) for r in rows
-        ]
+    def _rows(self, first: Index) -> list[tuple[Lane, Value]]:
+        tile, extent = self.tile, self.rows.extent
+        if tile.along_depth and not is_multiple(extent, tile.rows):
+            return self._along(self.rows, self.context.clamped(first, extent), 1, False)
+        return self._along(self.rows, first, tile.rows, not tile.along_depth)
 
-    def _within(self, index: Index, extent: Dim, tile_extent: int) -> Value:
-        if is_multiple(extent, tile_extent):
-            return self.context.b.const(True, "bool")
-        shared = lanes_in(extent, self.tile.width)  # this many lanes have one answer
-        return self.context.below(index // shared, extent // shared)
+    def _along(
+        self, axis: Axis, first: Index, tile_extent: int, moves: bool
+    ) -> list[tuple[Lane, Value]]:
+        """Where each lane of a vector is on an axis, and whether that is before its end."""
+        count = self.tile.width if moves else 1
+        key = (axis, moves, first)
+        if key not in self._places:
+            tests = [self.context.b.const(True, "bool")] * count
+            if not is_multiple(axis.extent, tile_extent):
+                alike = lanes_in(axis.extent, count)  # this many lanes have one answer
+                ends = [
+                    self.context.below((first + i) // alike, axis.extent // alike)
+                    for i in range(0, count, alike)
+                ]
+                tests = [test for test in ends for _ in range(alike)]
+            self._places[key] = list(zip(axis.run(first, count), tests, strict=True))
+        return self._places[key] * (self.tile.width // count)
 
     def commit(self, memory: Memory, vectors: Sequence[Value]) -> None:
         context, tile = self.context, self.tile
-        for share, vector in zip(self.shares, vectors, strict=True):
+        for share, corner, vector in zip(self.shares, self.corners, vectors, strict=True):
             with context.b.when(context.below(share, self.count)):
-                context.b.store(memory, context.index(tile.at(*self._corner(share))), vector)
+                context.b.store(memory, context.index(tile.at(*corner)), vector)
 
 
 @dataclass(frozen=True)
@@ -211,7 +223,7 @@ class Epilogue:
         for first in range(0, self.width, width):
             vector = (column + first) // width
             start = context.clamped(vector, extent // width) * width
-            emitter = Emitter(context, [outer | self.columns.at(start + i) for i in range(width)])
+            emitter = Emitter(context, [outer | lane for lane in self.columns.run(start, width)])
             start_loads(emitter, self.kernel.value)
             pieces.append(_Piece(emitter, real & context.below(vector, extent // width)))
         return pieces

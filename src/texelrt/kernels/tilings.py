@@ -47,7 +47,7 @@ def _enumerate(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
         loads = (tiling.rows + tiling.columns) * tiling.depth / units.tile(4, 8).width / threads
         if (
             threads > capabilities.invocations
-            or loads > 12
+            or loads > 10
             or threads * _registers(tiling, units) > 65536
         ):
             continue
