@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from texelrt.errors import InputError, ModelError
+from texelrt.limits import MAX_ELEMENTS
+from texelrt.ops.arguments import one_of
 from texelrt.ops.table import Call
 from texelrt.primitives.compose import show
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div
+
+_LONGEST = MAX_ELEMENTS // 2
 
 
 @dataclass(frozen=True)
@@ -31,18 +35,31 @@ class Window:
 
 def per_axis(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
     values = tuple(call.attribute(name, None) or [default] * count)
-    if len(values) != count or (default and min(values, default=1) < 1):
-        raise ModelError(f"{name} is {list(values)}, where {count} fitting values are needed")
+    if len(values) != count or not all(default <= value <= _LONGEST for value in values):
+        raise ModelError(
+            f"{name} is {list(values)}, where {count} values from {default} to {_LONGEST} are needed"
+        )
     return values
+
+
+def padding_mode(call: Call) -> str:
+    return one_of(call, "auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")
+
+
+def check_kernel(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> None:
+    if len(kernel) != len(sizes) or not sizes or not all(1 <= n <= _LONGEST for n in kernel):
+        raise InputError(f"a window of {show(kernel)} does not suit an image of {show(sizes)}")
+    declared = call.attribute("kernel_shape", None)
+    if declared and list(declared) != list(kernel):
+        raise InputError(f"kernel_shape is {list(declared)}, but the weights' is {show(kernel)}")
 
 
 def read_window(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Window:
     rank = len(sizes)
-    if len(kernel) != rank or not rank:
-        raise InputError(f"a window of {show(kernel)} does not suit an image of {show(sizes)}")
+    check_kernel(call, sizes, kernel)
     strides, dilations = per_axis(call, "strides", rank, 1), per_axis(call, "dilations", rank, 1)
     pads: list[Dim] = [*per_axis(call, "pads", 2 * rank, 0)]
-    mode, outputs = call.attribute("auto_pad", "NOTSET"), []
+    mode, outputs = padding_mode(call), []
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         reach = (kernel[axis] - 1) * dilations[axis] + 1
         if mode in ("SAME_UPPER", "SAME_LOWER"):
@@ -52,6 +69,8 @@ def read_window(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Wind
         elif mode == "VALID":
             pads[axis] = pads[rank + axis] = 0
         room = size + pads[axis] + pads[rank + axis] - reach
+        if max(reach, room + reach) > MAX_ELEMENTS:
+            raise InputError(f"the window or the padded image is over {MAX_ELEMENTS:,} long")
         count = room // stride + 1
         if call.attribute("ceil_mode", 0):
             count = ceil_div(room, stride) + 1
