@@ -105,7 +105,9 @@ def whisper_decoder():
     model = _whisper()
 
     def call(tokens, audio):
-        return model(decoder_input_ids=tokens, encoder_outputs=(audio,), use_cache=False).logits
+        mask = tokens.new_ones(tokens.shape)
+        inputs = {"decoder_input_ids": tokens, "decoder_attention_mask": mask}
+        return model(**inputs, encoder_outputs=(audio,), use_cache=False).logits
 
     examples = {"tokens": ((1, 4), "int64"), "audio": ((1, 50, 384), "float32")}
     axes = {"tokens": {0: "batch", 1: "length"}, "audio": {0: "batch", 1: "frames"}}

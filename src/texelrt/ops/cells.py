@@ -41,7 +41,7 @@ Read: TypeAlias = Callable[[Index, Index, Index], Expr]
 
 
 class _Activations:
-    def __init__(self, call: Call, ways: Dim) -> None:
+    def __init__(self, call: Call, ways: int) -> None:
         defaults = _DEFAULTS[call.op_type]
         names = [name.lower() for name in call.attribute("activations", None) or defaults * ways]
         self._each, self._clip = len(defaults), call.attribute("clip", None)
@@ -76,7 +76,7 @@ def advance(call: Call, state: Tensor, drive: Tensor, *weights: Tensor | None) -
     """`drive` is what the input adds to each gate. `weights` are R, B and P."""
     r, bias, peepholes = weights
     assert r is not None
-    act = _Activations(call, r.shape[0])
+    act = _Activations(call, int(r.shape[0]))
 
     def hidden(way: Index, item: Index, unit: Index) -> Expr:
         return state[0, way, item, 0, unit]

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from texelrt.errors import InputError, ModelError, UnsupportedError
+from texelrt.graph.model import Graph, Node
 from texelrt.ops.table import Call, op
 from texelrt.primitives.compose import show
 from texelrt.primitives.tensor import Tensor
+
+# For other ops that raise Repeats: the graph that does a node's work, and captures its inputs.
+LOOPS: dict[str, Callable[[Node], Graph]] = {}
 
 
 class Repeats(UnsupportedError):

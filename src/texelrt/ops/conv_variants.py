@@ -30,7 +30,13 @@ def deform_conv(
 ) -> Tensor:
     expect_floats(x, w, offsets, bias, mask)
     groups = call.attribute("group", 1)
-    if x.rank != w.rank or x.rank < 3 or groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[1] * groups:
+    if (
+        x.rank != w.rank
+        or x.rank < 3
+        or groups < 1
+        or w.shape[0] % groups
+        or x.shape[1] != w.shape[1] * groups
+    ):
         raise InputError(
             f"weights of {show(w.shape)} in {groups} groups do not suit {show(x.shape)}"
         )

@@ -71,7 +71,9 @@ def _transform(x: Tensor, axis: int, length: Dim, bins: Dim, inverse: bool) -> T
     return contraction(shape, FLOAT32, [min(x.shape[axis], length), x.shape[-1]], factors)
 
 
-def _in_two_steps(x: Tensor, axis: int, rows: int, columns: int, bins: Dim, inverse: bool) -> Tensor:
+def _in_two_steps(
+    x: Tensor, axis: int, rows: int, columns: int, bins: Dim, inverse: bool
+) -> Tensor:
     """Cooley and Tukey's split: transform the columns of a matrix, rotate, then its rows."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     matrix = tensor(
@@ -81,7 +83,10 @@ def _in_two_steps(x: Tensor, axis: int, rows: int, columns: int, bins: Dim, inve
             x, [*at[:axis], at[axis] * columns + at[axis + 1], *at[axis + 2 :]]
         ),
     )
-    first, table = _transform(matrix, axis, rows, rows, inverse), _rotations(rows * columns, inverse)
+    first, table = (
+        _transform(matrix, axis, rows, rows, inverse),
+        _rotations(rows * columns, inverse),
+    )
 
     def rotated(*at: Index) -> Expr:
         power = ex.lookup(ex.index_value(at[axis]) * at[axis + 1], rows * columns)
@@ -113,7 +118,9 @@ def dft(
     length = 2 * (x.shape[axis] - 1) if inverse and one_sided else x.shape[axis]
     length = length if dft_length is None else single(call, dft_length, "dft_length")
     if axis == x.rank - 1 or length < 1:
-        raise InputError(f"axis {axis} of {show(x.shape)} has no transform of length {hint(length)}")
+        raise InputError(
+            f"axis {axis} of {show(x.shape)} has no transform of length {hint(length)}"
+        )
     if not inverse:
         bins = length // 2 + 1 if one_sided else length
         return compose.retyped(_transform(x, axis, length, bins, False), x.dtype)
@@ -157,7 +164,9 @@ def stft(
 
     shape = (x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2])
     bins = length // 2 + 1 if call.attribute("onesided", 1) else length
-    return compose.retyped(_transform(tensor(shape, FLOAT32, sample), 2, length, bins, False), x.dtype)
+    return compose.retyped(
+        _transform(tensor(shape, FLOAT32, sample), 2, length, bins, False), x.dtype
+    )
 
 
 @op("MelWeightMatrix", word="mel_weights")
@@ -177,7 +186,9 @@ def mel_weights(call: Call, *inputs: Tensor) -> Tensor:
 
     def weight(at: Index, band: Index) -> Expr:
         here, (left, peak, right) = ex.const(at, "f32"), (edges[band + n] for n in range(3))
-        value = ex.select(here < peak, (here - left) / (peak - left), (right - here) / (right - peak))
+        value = ex.select(
+            here < peak, (here - left) / (peak - left), (right - here) / (right - peak)
+        )
         value = ex.select((here > left) & (here < right), value, 0.0)
         return ex.select(here.eq(peak), 1.0, value).cast(compute_type(dtype))
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from texelrt.errors import InputError
 from texelrt.ops.arguments import expect_alike, expect_integers, expect_rank, expect_shape
-from texelrt.primitives import expr as ex
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
+from texelrt.primitives import expr as ex
 from texelrt.primitives.compose import elementwise, show
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Tensor, contraction, tensor

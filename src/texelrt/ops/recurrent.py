@@ -58,7 +58,12 @@ def _checked(call: Call, inputs: Sequence[Tensor]) -> _Inputs:
     """With time as the first axis, whatever the layout."""
     given = _Inputs(*inputs)
     expect_floats(*given[:4], *given[5:])
-    for name, x in (("X", given.x), ("R", given.r), ("initial_h", given.hidden), ("initial_c", given.cell)):
+    for name, x in (
+        ("X", given.x),
+        ("R", given.r),
+        ("initial_h", given.hidden),
+        ("initial_c", given.cell),
+    ):
         if x is not None:
             expect_rank(x, name, 3, 3)
     if call.attribute("layout", 0):
@@ -211,7 +216,7 @@ def _as_loop(node: Node) -> Graph:
     step = part(_block, [number, before, drive, *weights], [after, block])
     body = Graph([step], ports(number, going, before), ports(going, after, block), {})
     loop = Node("Loop", [blocks, "", first], [last, states], {"body": body}, node.name, opset=16)
-    loop.captures = tuple(filter(None, [drive, *weights]))
+    loop.captures = list(filter(None, [drive, *weights]))
     begin = part(_begin, node.inputs, [blocks, first, drive])
     end = part(_end, [states, *node.inputs], node.outputs)
     return Graph([begin, loop, end], [], ports(*node.outputs), {})

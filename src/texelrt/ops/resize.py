@@ -58,7 +58,9 @@ class Line:
         return (wide / unit).cast("i32") - lift, wide - wide / unit * unit
 
     def fraction(self, rest: Expr) -> Expr:
-        return rest.cast("f32") / (self.unit if rest.type == "i32" else _wide(self.unit).cast("f32"))
+        return rest.cast("f32") / (
+            self.unit if rest.type == "i32" else _wide(self.unit).cast("f32")
+        )
 
 
 def _wide(dim: Dim) -> Expr:
@@ -133,7 +135,9 @@ def _by_sizes(call: Call, shape: Sequence[Dim], sizes: list[Dim]) -> tuple[list[
     for other in ratios[1:]:
         if (other[0] * bottom < top * other[1]) == (policy == "not_larger"):
             top, bottom = other
-    return [(2 * size * top + bottom) // (2 * bottom) for size in shape], [(top, bottom)] * len(shape)
+    return [(2 * size * top + bottom) // (2 * bottom) for size in shape], [(top, bottom)] * len(
+        shape
+    )
 
 
 def _ratio(top: Dim, bottom: Dim) -> Ratio:
@@ -282,4 +286,6 @@ def _filtered(call: Call, x: Tensor, axis: Axis, is_cubic: bool) -> Tensor:
         return ex.reduce("add", [2 * reach], term) / ex.reduce("add", [2 * reach], weight)
 
     shrinks = call.attribute("antialias", 0) and up < down
-    return tensor(resized(x.shape, axis.axis, axis.length), FLOAT32, antialiased if shrinks else plain)
+    return tensor(
+        resized(x.shape, axis.axis, axis.length), FLOAT32, antialiased if shrinks else plain
+    )

@@ -99,7 +99,13 @@ def _read_axes(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> list[
 def conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     expect_floats(x, w, bias)
     groups = call.attribute("group", 1)
-    if x.rank != w.rank or x.rank < 3 or groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[0]:
+    if (
+        x.rank != w.rank
+        or x.rank < 3
+        or groups < 1
+        or w.shape[0] % groups
+        or x.shape[1] != w.shape[0]
+    ):
         raise InputError(
             f"weights of {show(w.shape)} in {groups} groups do not suit {show(x.shape)}"
         )

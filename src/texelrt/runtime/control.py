@@ -12,6 +12,7 @@ import numpy as np
 from texelrt.errors import InputError, ModelError, UnsupportedError
 from texelrt.graph.convert import function_graph
 from texelrt.graph.model import Graph, Node, Port
+from texelrt.ops.control import LOOPS
 from texelrt.primitives.compose import axis_of
 from texelrt.runtime.host import on_host, type_proto
 
@@ -26,6 +27,8 @@ def is_control(node: Node) -> bool:
 
 
 def run_nested(program: Program, node: Node, values: Mapping[str, Any]) -> list[Any]:
+    if not node.domain and node.op_type in LOOPS:
+        return _as_loop(program, node, values)
     inputs = [program.value(name, values) if name else None for name in node.inputs]
     captured = {name: values[name] for name in node.captures if name in values}
     if not is_control(node):
@@ -37,6 +40,13 @@ def run_nested(program: Program, node: Node, values: Mapping[str, Any]) -> list[
     if node.op_type == "Loop":
         return _loop(program, node, inputs, captured)
     return (_scan if node.opset > 8 else _batched_scan)(program, node, inputs, captured)
+
+
+def _as_loop(program: Program, node: Node, values: Mapping[str, Any]) -> list[Any]:
+    names = list(filter(None, node.inputs))
+    child = program.child(node, lambda: LOOPS[node.op_type](node), names)
+    results = iter(child.run({name: values[name] for name in names if name in values}, ()))
+    return [next(results) if name else None for name in node.outputs]
 
 
 def _scalar(node: Node, value: Any) -> Any:
