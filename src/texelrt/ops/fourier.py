@@ -1,13 +1,10 @@
-"""Fourier transforms, as products with a table of rotations, and the mel filter bank."""
+"""Fourier transforms, as products with a table of rotations."""
 
 from __future__ import annotations
 
 import math
 
-import numpy as np
-import onnx
-
-from texelrt.errors import InputError, ModelError, UnsupportedError
+from texelrt.errors import InputError, UnsupportedError
 from texelrt.ops.arguments import expect_floats, expect_rank, expect_shape, single
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
@@ -15,14 +12,13 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.compose import axis_of, replaced, resized, show
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.tensor import Tensor, constant, contraction, tensor
-from texelrt.primitives.types import FLOAT32, compute_type
+from texelrt.primitives.tensor import Tensor, contraction, tensor
+from texelrt.primitives.types import FLOAT32
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, hint
 
 _DIRECT = 1024  # a longer transform is split into shorter ones
 _LONGEST_PRIME = 46340  # the product of two indices must fit in 32 bits
-_MOST_MEL_BINS = 2**20
 
 
 def _turn(top: Index, bottom: Dim) -> tuple[Expr, Expr]:
@@ -167,29 +163,3 @@ def stft(
     return compose.retyped(
         _transform(tensor(shape, FLOAT32, sample), 2, length, bins, False), x.dtype
     )
-
-
-@op("MelWeightMatrix", word="mel_weights")
-def mel_weights(call: Call, *inputs: Tensor) -> Tensor:
-    if any(x.size != 1 for x in inputs):
-        raise InputError("each input must be one value")
-    count, length, rate = (call.ints(x)[0] for x in inputs[:3])
-    low, high = (call.floats(x)[0] for x in inputs[3:])
-    if not (0 <= count <= _MOST_MEL_BINS and length > 0 and rate > 0 and 0 <= low <= high <= rate):
-        raise InputError(f"there are no {count} bands from {low} to {high} Hz at a rate of {rate}")
-    element = call.attribute("output_datatype", onnx.TensorProto.FLOAT)
-    if element not in onnx.helper.get_all_tensor_dtypes():
-        raise ModelError(f"output_datatype is {element}, which is no type")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
-    pitches = np.linspace(*np.log1p([low / 700, high / 700]), count + 2, endpoint=False)
-    edges = constant((length + 1) * 700 * np.expm1(pitches) // rate, FLOAT32)
-
-    def weight(at: Index, band: Index) -> Expr:
-        here, (left, peak, right) = ex.const(at, "f32"), (edges[band + n] for n in range(3))
-        value = ex.select(
-            here < peak, (here - left) / (peak - left), (right - here) / (right - peak)
-        )
-        value = ex.select((here > left) & (here < right), value, 0.0)
-        return ex.select(here.eq(peak), 1.0, value).cast(compute_type(dtype))
-
-    return tensor([length // 2 + 1, count], dtype, weight)
