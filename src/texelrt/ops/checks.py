@@ -17,6 +17,7 @@ from texelrt.primitives.compose import axis_of, broadcast_shapes, show
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import DType
+from texelrt.sizes.size import Dim
 
 _T = TypeVar("_T")
 
@@ -61,6 +62,11 @@ def choice(call: Call, name: str, default: Any, meanings: Mapping[Any, _T]) -> _
     return meanings[value]
 
 
+def one_of(call: Call, name: str, *names: str) -> str:
+    """A text attribute, whose default is the first of `names`."""
+    return choice(call, name, names[0], {value: value for value in names})
+
+
 def result_dtype(call: Call, name: str, default: DType) -> DType:
     """The element type that an attribute asks for."""
     code = call.attribute(name, None)
@@ -82,6 +88,11 @@ def check_rank(x: Tensor, what: str, least: int, exactly: bool = False) -> None:
     if x.rank < least or (exactly and x.rank > least):
         wanted = least if exactly else f"{least} or more"
         raise InputError(f"{what} must have rank {wanted}, not the shape {show(x.shape)}")
+
+
+def check_shape(x: Tensor | None, shape: Sequence[Dim], what: str) -> None:
+    if x is not None and x.shape != tuple(shape):
+        raise InputError(f"{what} must have the shape {show(shape)}, not {show(x.shape)}")
 
 
 def check_broadcasts(small: Tensor, onto: Tensor, what: str) -> None:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from texelrt.errors import InputError, ModelError
-from texelrt.ops.arguments import expect_floats, expect_rank, expect_shape, one_of
+from texelrt.ops.checks import (
+    check_rank,
+    check_shape,
+    one_of,
+)
 from texelrt.ops.convolution import add_bias
 from texelrt.ops.interpolation import blend
 from texelrt.ops.sampling import taps_around
@@ -28,7 +32,6 @@ def deform_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    expect_floats(x, w, offsets, bias, mask)
     groups = call.attribute("group", 1)
     if (
         x.rank != w.rank
@@ -40,7 +43,7 @@ def deform_conv(
         raise InputError(
             f"weights of {show(w.shape)} in {groups} groups do not suit {show(x.shape)}"
         )
-    expect_shape(bias, w.shape[:1], "the bias")
+    check_shape(bias, w.shape[:1], "the bias")
     samples = _samples(call, x, w, offsets, mask)
     each, depth, pixels = w.shape[0] // groups, w.shape[1], offsets.shape[2:]
     w = in_order(w, channels_last(w.rank))
@@ -61,8 +64,8 @@ def _samples(call: Call, x: Tensor, w: Tensor, offsets: Tensor, mask: Tensor | N
     groups, area = call.attribute("offset_group", 1), product(window.kernel)
     if groups < 1 or x.shape[1] % groups:
         raise InputError(f"{groups} groups of offsets do not suit {show(x.shape)}")
-    expect_shape(offsets, [x.shape[0], groups * area * rank, *window.outputs], "offset")
-    expect_shape(mask, [x.shape[0], groups * area, *window.outputs], "mask")
+    check_shape(offsets, [x.shape[0], groups * area * rank, *window.outputs], "offset")
+    check_shape(mask, [x.shape[0], groups * area, *window.outputs], "mask")
 
     def element(batch: Index, *at: Index) -> Expr:
         pixel, tap, channel = at[:rank], at[rank:-1], at[-1]
@@ -84,17 +87,16 @@ def _samples(call: Call, x: Tensor, w: Tensor, offsets: Tensor, mask: Tensor | N
 def causal_conv(
     call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None, past: Tensor | None = None
 ) -> list[Tensor]:
-    expect_floats(x, w, bias, past)
-    expect_rank(x, "the input", 3, 3)
-    expect_rank(w, "the weight", 3, 3)
+    check_rank(x, "the input", 3, exactly=True)
+    check_rank(w, "the weight", 3, exactly=True)
     (batch, channels, length), taps = x.shape, w.shape[2]
     dilation = call.attribute("dilation", 1)
     if dilation < 1 or taps < 1:
         raise ModelError("the dilation and the kernel's size must be positive")
     history = (taps - 1) * dilation
-    expect_shape(w, [channels, 1, taps], "the weight")
-    expect_shape(bias, [channels], "the bias")
-    expect_shape(past, [batch, channels, history], "past_state")
+    check_shape(w, [channels, 1, taps], "the weight")
+    check_shape(bias, [channels], "the bias")
+    check_shape(past, [batch, channels, history], "past_state")
     past = past or tensor([batch, channels, history], x.dtype, lambda *_: ex.const(0, "f32"))
     whole = compose.concat([past, x], 2)
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from texelrt.errors import InputError, ModelError
-from texelrt.ops.arguments import expect_alike
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
@@ -93,7 +92,6 @@ def _labels_of(operands: Sequence[_Operand]) -> list[str]:
 
 @op("Einsum", word="matmul_einsum")
 def einsum(call: Call, *inputs: Tensor) -> Tensor:
-    expect_alike(*inputs)
     operands, result = _parse(call.attribute("equation"), inputs)
     sizes = _sizes(operands)
 

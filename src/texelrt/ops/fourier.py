@@ -5,7 +5,11 @@ from __future__ import annotations
 import math
 
 from texelrt.errors import InputError, UnsupportedError
-from texelrt.ops.arguments import expect_floats, expect_rank, expect_shape, single
+from texelrt.ops.checks import (
+    check_rank,
+    check_shape,
+    single,
+)
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
@@ -22,7 +26,7 @@ _LONGEST_PRIME = 46340  # the product of two indices must fit in 32 bits
 
 
 def _turn(top: Index, bottom: Dim) -> tuple[Expr, Expr]:
-    """The cosine and sine of `top / bottom` turns, reduced in whole numbers and so exact on axes."""
+    """The cosine and sine of `top / bottom` turns. Whole quarters are exact."""
     quarter = ex.index_value((8 * top + bottom) // (2 * bottom))
     angle = (ex.index_value(4 * top) - quarter * bottom).cast("f32") / bottom * (math.pi / 2)
     series = [(-1) ** (n // 2) / math.factorial(n) for n in range(11, -1, -1)]
@@ -97,8 +101,11 @@ def _in_two_steps(
     )
 
 
+def _size(call: Call, x: Tensor, what: str) -> Dim:
+    return call.dims(single(x, what))[0]
+
+
 def _check_signal(x: Tensor) -> None:
-    expect_floats(x)
     if x.rank < 2 or not 1 <= x.shape[-1] <= 2:
         raise InputError(f"a signal's last axis has 1 or 2 parts, but its shape is {show(x.shape)}")
 
@@ -109,10 +116,10 @@ def dft(
 ) -> Tensor:
     _check_signal(x)
     axis = call.attribute("axis", 1 if call.opset < 20 else -2)
-    axis = axis_of(axis if given_axis is None else int(single(call, given_axis, "axis")), x.rank)
+    axis = axis_of(axis if given_axis is None else int(_size(call, given_axis, "axis")), x.rank)
     inverse, one_sided = bool(call.attribute("inverse", 0)), call.attribute("onesided", 0)
     length = 2 * (x.shape[axis] - 1) if inverse and one_sided else x.shape[axis]
-    length = length if dft_length is None else single(call, dft_length, "dft_length")
+    length = length if dft_length is None else _size(call, dft_length, "dft_length")
     if axis == x.rank - 1 or length < 1:
         raise InputError(
             f"axis {axis} of {show(x.shape)} has no transform of length {hint(length)}"
@@ -144,12 +151,11 @@ def stft(
     frame_length: Tensor | None = None,
 ) -> Tensor:
     x = compose.reshape(x, (*x.shape, 1)) if x.rank == 2 else x  # as PyTorch exports it
-    expect_rank(x, "the signal", 3, 3)
+    check_rank(x, "the signal", 3, exactly=True)
     _check_signal(x)
-    expect_floats(window)
-    step, length = single(call, frame_step, "frame_step"), window.size if window else x.shape[1]
-    length = length if frame_length is None else single(call, frame_length, "frame_length")
-    expect_shape(window, [length], "the window")
+    step, length = _size(call, frame_step, "frame_step"), window.size if window else x.shape[1]
+    length = length if frame_length is None else _size(call, frame_length, "frame_length")
+    check_shape(window, [length], "the window")
     if step < 1 or not 1 <= length <= x.shape[1]:
         raise InputError(
             f"frames of {hint(length)} in steps of {hint(step)} do not suit {show(x.shape)}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from texelrt.errors import InputError
-from texelrt.ops.arguments import expect_integers
 from texelrt.ops.table import Call, op
 from texelrt.primitives.compose import axis_of, checked_index, replaced, show
 from texelrt.primitives.expr import Expr
@@ -13,7 +12,6 @@ from texelrt.sizes.index import Index
 
 @op("Gather")
 def gather(call: Call, data: Tensor, indices: Tensor) -> Tensor:
-    expect_integers(indices, "the indices")
     axis = axis_of(call.attribute("axis", 0), data.rank)
     end = axis + indices.rank
 
@@ -27,7 +25,6 @@ def gather(call: Call, data: Tensor, indices: Tensor) -> Tensor:
 
 @op("GatherElements", word="gather_elements")
 def gather_elements(call: Call, data: Tensor, indices: Tensor) -> Tensor:
-    expect_integers(indices, "the indices")
     axis = axis_of(call.attribute("axis", 0), data.rank)
     if indices.rank != data.rank or any(
         at != axis and dim > data.shape[at] for at, dim in enumerate(indices.shape)
@@ -42,7 +39,6 @@ def gather_elements(call: Call, data: Tensor, indices: Tensor) -> Tensor:
 
 @op("GatherND", word="gather_nd")
 def gather_nd(call: Call, data: Tensor, indices: Tensor) -> Tensor:
-    expect_integers(indices, "the indices")
     batch, outer = call.attribute("batch_dims", 0), indices.rank - 1
     if (
         not 0 <= batch <= outer

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from texelrt.errors import InputError
 from texelrt.limits import MAX_ELEMENTS
-from texelrt.ops.arguments import distinct_axes, expect_alike, one_of
+from texelrt.ops.checks import (
+    distinct_axes,
+    one_of,
+    scalar,
+)
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
@@ -25,7 +29,7 @@ def pad(
     axes: Tensor | None = None,
 ) -> Tensor:
     amounts = call.attribute("pads") if pads is None else call.dims(pads)
-    chosen = distinct_axes(None if axes is None else call.ints(axes), x.rank)
+    chosen = distinct_axes(range(x.rank) if axes is None else call.ints(axes), x.rank)
     if len(amounts) != 2 * len(chosen):
         raise InputError(f"the pads {show(amounts)} do not suit {len(chosen)} axes")
     if not all(-MAX_ELEMENTS // 2 < amount < MAX_ELEMENTS for amount in amounts):
@@ -49,10 +53,7 @@ def pad(
 def _fill(call: Call, x: Tensor, value: Tensor | None) -> Expr:
     if value is None or value.empty:
         return ex.const(call.attribute("value", 0), x.type)
-    expect_alike(x, value)
-    if value.size != 1:
-        raise InputError(f"constant_value must be one value, but has the shape {show(value.shape)}")
-    return value[[0] * value.rank]
+    return scalar(value, "constant_value")
 
 
 def _shifted(x: Tensor, shape: list[Dim], before: list[Dim], fill: ex.Operand) -> Tensor:
@@ -93,7 +94,7 @@ def reflected(at: Expr, size: Dim, repeat_edge: bool = False) -> Index:
 
 @op("CenterCropPad", word="pad")
 def center_crop_pad(call: Call, x: Tensor, sizes: Tensor) -> Tensor:
-    chosen, wanted = distinct_axes(call.attribute("axes", None), x.rank), call.dims(sizes)
+    chosen, wanted = distinct_axes(call.attribute("axes", range(x.rank)), x.rank), call.dims(sizes)
     if len(wanted) != len(chosen):
         raise InputError(f"the shape {show(wanted)} does not suit {len(chosen)} axes")
     shape = list(x.shape)

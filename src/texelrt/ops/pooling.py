@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from texelrt.errors import ModelError
 from texelrt.limits import MAX_ELEMENTS
-from texelrt.ops.arguments import expect_floats, expect_rank
+from texelrt.ops.checks import (
+    check_rank,
+)
 from texelrt.ops.table import Call, op
 from texelrt.ops.windows import Window, read_window
 from texelrt.primitives import compose
@@ -63,7 +65,6 @@ def _places(call: Call, x: Tensor, peaks: Tensor, window: Window) -> Tensor:
 
 @op("AveragePool", word="pool_average")
 def average_pool(call: Call, x: Tensor) -> Tensor:
-    expect_floats(x)
     window = _window(call, x)
 
     def element(*at: Index) -> Expr:
@@ -101,7 +102,6 @@ def lp_pool(call: Call, x: Tensor) -> Tensor:
 
 
 def _powers(call: Call, x: Tensor) -> Tensor:
-    expect_floats(x)
     p = call.attribute("p", 2)
     if p < 1:
         raise ModelError(f"p is {p}, but must be positive")
@@ -122,13 +122,12 @@ def _root(call: Call, x: Expr) -> Expr:
 
 
 def _image_axes(x: Tensor) -> range:
-    expect_rank(x, "the input", 2)
+    check_rank(x, "the input", 2)
     return range(2, x.rank)
 
 
 @op("GlobalAveragePool", word="pool_average")
 def global_average_pool(call: Call, x: Tensor) -> Tensor:
-    expect_floats(x)
     return compose.retyped(compose.mean(x, _image_axes(x)), x.dtype)
 
 

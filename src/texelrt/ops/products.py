@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from texelrt.errors import InputError
-from texelrt.ops.arguments import expect_alike, expect_integers, expect_rank, expect_shape
+from texelrt.ops.checks import (
+    check_broadcasts,
+    check_rank,
+    check_shape,
+)
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
@@ -15,7 +19,6 @@ from texelrt.sizes.index import Index
 
 @op("MatMul")
 def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    expect_alike(a, b)
     return compose.matmul(a, b)
 
 
@@ -23,7 +26,6 @@ def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
 def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if b.rank != 2 or (a.rank != 2 and call.opset < 29):
         raise InputError(f"it takes matrices, not {show(a.shape)} and {show(b.shape)}")
-    expect_alike(a, b, c)
     if call.attribute("transA", 0) and a.rank > 1:
         a = compose.transpose(a, [*range(a.rank - 2), a.rank - 1, a.rank - 2])
     b = compose.transpose(b, [1, 0]) if call.attribute("transB", 0) else b
@@ -31,8 +33,7 @@ def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     product = compose.matmul(a, b)
     if c is None or beta == 0:
         return elementwise(lambda x: _scaled(x, alpha), product)
-    if compose.broadcast_shapes(product.shape, c.shape) != product.shape:
-        raise InputError(f"a bias of {show(c.shape)} does not suit {show(product.shape)}")
+    check_broadcasts(c, product, "the bias")
     return elementwise(lambda x, bias: _scaled(x, alpha) + _scaled(bias, beta), product, c)
 
 
@@ -46,14 +47,12 @@ def _scaled(value: Expr, factor: float) -> Expr:
 def grouped_matmul(
     call: Call, x: Tensor, w: Tensor, groups: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    expect_rank(w, "the weights", 3, 3)
-    expect_rank(groups, "group_indices", 2, 2)
-    expect_integers(groups, "group_indices")
-    expect_alike(x, w, bias)
+    check_rank(w, "the weights", 3, exactly=True)
+    check_rank(groups, "group_indices", 2, exactly=True)
     w = compose.transpose(w, [0, 2, 1]) if call.attribute("transB", 0) else w
     count, depth, width = w.shape
-    expect_shape(x, [groups.shape[0], depth], "the input")
-    expect_shape(bias, [count, width], "the bias")
+    check_shape(x, [groups.shape[0], depth], "the input")
+    check_shape(bias, [count, width], "the bias")
 
     def group(at: tuple[Index, ...]) -> Index:
         value = groups[at[:2]]

@@ -14,7 +14,11 @@ from typing import NamedTuple
 from texelrt.errors import InputError
 from texelrt.graph.model import Graph, Node, Port
 from texelrt.ops import cells
-from texelrt.ops.arguments import expect_floats, expect_integers, expect_rank, expect_shape, one_of
+from texelrt.ops.checks import (
+    check_rank,
+    check_shape,
+    one_of,
+)
 from texelrt.ops.control import LOOPS, Repeats
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
@@ -57,7 +61,6 @@ def recurrent(call: Call, *inputs: Tensor) -> Sequence[Tensor]:
 def _checked(call: Call, inputs: Sequence[Tensor]) -> _Inputs:
     """With time as the first axis, whatever the layout."""
     given = _Inputs(*inputs)
-    expect_floats(*given[:4], *given[5:])
     for name, x in (
         ("X", given.x),
         ("R", given.r),
@@ -65,7 +68,7 @@ def _checked(call: Call, inputs: Sequence[Tensor]) -> _Inputs:
         ("initial_c", given.cell),
     ):
         if x is not None:
-            expect_rank(x, name, 3, 3)
+            check_rank(x, name, 3, exactly=True)
     if call.attribute("layout", 0):
         given = given._replace(
             x=_swapped(given.x),
@@ -75,13 +78,13 @@ def _checked(call: Call, inputs: Sequence[Tensor]) -> _Inputs:
     ways, batch = len(_backward(call)), given.x.shape[1]
     width = call.attribute("hidden_size", given.r.shape[2])
     gates = cells.GATES[call.op_type] * width
-    expect_shape(given.w, [ways, gates, given.x.shape[2]], "W")
-    expect_shape(given.r, [ways, gates, width], "R")
-    expect_shape(given.bias, [ways, 2 * gates], "B")
-    expect_shape(given.lengths, [batch], "sequence_lens")
-    expect_shape(given.hidden, [ways, batch, width], "initial_h")
-    expect_shape(given.cell, [ways, batch, width], "initial_c")
-    expect_shape(given.peepholes, [ways, 3 * width], "P")
+    check_shape(given.w, [ways, gates, given.x.shape[2]], "W")
+    check_shape(given.r, [ways, gates, width], "R")
+    check_shape(given.bias, [ways, 2 * gates], "B")
+    check_shape(given.lengths, [batch], "sequence_lens")
+    check_shape(given.hidden, [ways, batch, width], "initial_h")
+    check_shape(given.cell, [ways, batch, width], "initial_c")
+    check_shape(given.peepholes, [ways, 3 * width], "P")
     if width < 1:
         raise InputError(f"hidden_size is {hint(width)}")
     return given
@@ -100,7 +103,6 @@ def _lengths(given: _Inputs) -> Tensor:
     count, batch = given.x.shape[:2]
     if given.lengths is None:
         return tensor([batch], INT32, lambda _: ex.const(count, "i32"))
-    expect_integers(given.lengths, "sequence_lens")
 
     def checked(value: Expr) -> Expr:
         valid = (value >= 0) & (value <= count)

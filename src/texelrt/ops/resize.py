@@ -11,7 +11,10 @@ from typing import TypeAlias
 import numpy as np
 
 from texelrt.errors import InputError, UnsupportedError
-from texelrt.ops.arguments import distinct_axes, one_of
+from texelrt.ops.checks import (
+    distinct_axes,
+    one_of,
+)
 from texelrt.ops.interpolation import Tap, blend, cubic, cubic_taps, linear_taps, narrowed
 from texelrt.ops.table import Call, op
 from texelrt.primitives import expr as ex
@@ -95,7 +98,7 @@ def resize(
 ) -> Tensor:
     if call.opset < 11:
         return upsample(call, x, roi)
-    chosen = distinct_axes(call.attribute("axes", None) or None, x.rank)
+    chosen = distinct_axes(call.attribute("axes", None) or range(x.rank), x.rank)
     shape = [x.shape[axis] for axis in chosen]
     scales, sizes = (None if given is None or given.empty else given for given in (scales, sizes))
     if scales is not None and sizes is None:

@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from texelrt.errors import InputError, ModelError
-from texelrt.ops.arguments import expect_floats, expect_integers, expect_rank, expect_shape, one_of
+from texelrt.ops.checks import (
+    check_rank,
+    check_shape,
+    one_of,
+)
 from texelrt.ops.interpolation import Tap, blend, cubic_taps, linear_taps, narrowed
 from texelrt.ops.padding import reflected
 from texelrt.ops.table import Call, op
@@ -50,8 +54,7 @@ def taps_around(
 
 @op("GridSample", word="grid_sample")
 def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
-    expect_rank(x, "the input", 3)
-    expect_floats(grid)
+    check_rank(x, "the input", 3)
     rank = x.rank - 2
     if grid.rank != x.rank or grid.shape[0] != x.shape[0] or grid.shape[-1] != rank:
         raise InputError(f"a grid of {show(grid.shape)} does not suit {show(x.shape)}")
@@ -72,12 +75,11 @@ def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
 
 @op("AffineGrid", word="affine_grid")
 def affine_grid(call: Call, theta: Tensor, size: Tensor) -> Tensor:
-    expect_floats(theta)
     shape = call.dims(size)
     image, rank = shape[2:], len(shape) - 2
     if rank < 1:
         raise InputError(f"the size {show(shape)} is not that of a batch of images")
-    expect_shape(theta, [shape[0], rank, rank + 1], "theta")
+    check_shape(theta, [shape[0], rank, rank + 1], "theta")
 
     def element(batch: Index, *at: Index) -> Expr:
         total = theta[batch, at[-1], rank]
@@ -98,11 +100,9 @@ def _image_number(value: Expr, count: Dim) -> Expr:
 
 @op("RoiAlign", word="roi_align")
 def roi_align(call: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
-    expect_rank(x, "the input", 4, 4)
-    expect_rank(images, "batch_indices", 1, 1)
-    expect_shape(rois, [images.shape[0], 4], "rois")
-    expect_floats(x, rois)
-    expect_integers(images, "batch_indices")
+    check_rank(x, "the input", 4, exactly=True)
+    check_rank(images, "batch_indices", 1, exactly=True)
+    check_shape(rois, [images.shape[0], 4], "rois")
     bins = call.attribute("output_height", 1), call.attribute("output_width", 1)
     if min(bins) < 1 or not 0 <= call.attribute("sampling_ratio", 0) <= _MOST_SAMPLES:
         raise ModelError("the output's size or sampling_ratio is out of range")
@@ -170,10 +170,9 @@ def _samples(call: Call, length: Expr, bins: int) -> Expr:
 
 @op("MaxRoiPool", word="pool_roi")
 def max_roi_pool(call: Call, x: Tensor, rois: Tensor) -> Tensor:
-    expect_rank(x, "the input", 4, 4)
-    expect_rank(rois, "rois", 2, 2)
-    expect_shape(rois, [rois.shape[0], 5], "rois")
-    expect_floats(x, rois)
+    check_rank(x, "the input", 4, exactly=True)
+    check_rank(rois, "rois", 2, exactly=True)
+    check_shape(rois, [rois.shape[0], 5], "rois")
     bins = call.attribute("pooled_shape")
     if len(bins) != 2 or min(bins) < 1:
         raise ModelError(f"pooled_shape is {list(bins)}, but must be two positive sizes")

@@ -11,7 +11,10 @@ from dataclasses import dataclass
 
 from texelrt.errors import InputError
 from texelrt.limits import MAX_ELEMENTS
-from texelrt.ops.arguments import expect_floats, expect_rank, expect_shape
+from texelrt.ops.checks import (
+    check_rank,
+    check_shape,
+)
 from texelrt.ops.convolution import add_bias
 from texelrt.ops.table import Call, op
 from texelrt.ops.windows import channels_last, check_kernel, padding_mode, per_axis, read_window
@@ -97,7 +100,6 @@ def _read_axes(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> list[
 
 @op("ConvTranspose", word="conv_transpose")
 def conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    expect_floats(x, w, bias)
     groups = call.attribute("group", 1)
     if (
         x.rank != w.rank
@@ -110,7 +112,7 @@ def conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None)
             f"weights of {show(w.shape)} in {groups} groups do not suit {show(x.shape)}"
         )
     each, axes = w.shape[1], _read_axes(call, x.shape[2:], w.shape[2:])
-    expect_shape(bias, [groups * each], "the bias")
+    check_shape(bias, [groups * each], "the bias")
     phased = _by_phase(in_order(x, channels_last(x.rank)), w, groups, axes)
 
     def element(batch: Index, channel: Index, *at: Index) -> Expr:
@@ -145,12 +147,12 @@ def _by_phase(x: Tensor, w: Tensor, groups: int, axes: list[_Spread]) -> Tensor:
 
 @op("Col2Im")
 def col2im(call: Call, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
-    expect_rank(x, "the input", 3, 3)
+    check_rank(x, "the input", 3, exactly=True)
     image, kernel = call.dims(image_shape), call.ints(block_shape)
     window = read_window(call, image, kernel)
     area = product(kernel)
     channels = x.shape[1] // area
-    expect_shape(x, [x.shape[0], channels * area, product(window.outputs)], "the input")
+    check_shape(x, [x.shape[0], channels * area, product(window.outputs)], "the input")
     axes = list(map(_Spread, kernel, window.strides, window.dilations, window.before, image))
 
     def element(batch: Index, channel: Index, *at: Index) -> Expr:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from texelrt.errors import InputError, ModelError
 from texelrt.limits import MAX_ELEMENTS
-from texelrt.ops.arguments import one_of
+from texelrt.ops.checks import (
+    one_of,
+)
 from texelrt.ops.table import Call
 from texelrt.primitives.compose import show
 from texelrt.sizes.index import Index
@@ -37,7 +39,7 @@ def per_axis(call: Call, name: str, count: int, default: int) -> tuple[int, ...]
     values = tuple(call.attribute(name, None) or [default] * count)
     if len(values) != count or not all(default <= value <= _LONGEST for value in values):
         raise ModelError(
-            f"{name} is {list(values)}, where {count} values from {default} to {_LONGEST} are needed"
+            f"{name} is {list(values)}, but must be {count} values from {default} to {_LONGEST}"
         )
     return values
 
