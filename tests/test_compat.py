@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -122,7 +123,14 @@ def test_rapidocr_reads_the_same_text(tmp_path):
     picture = Image.new("RGB", (480, 160), "white")
     ImageDraw.Draw(picture).text((20, 20), "\n".join(lines), "black", font_size=32, spacing=30)
     picture.save(tmp_path / "page.png")
-    program = "from rapidocr import RapidOCR\nocr = RapidOCR()\nprint(ocr('page.png').txts)\n"
+    # The models that come with the package are named, so that it can download no others.
+    folder = Path(find_spec("rapidocr").origin).parent / "models"
+    paths = {
+        f"{part}.model_path": str(next(folder.glob(f"*_{part.lower()}_*.onnx")))
+        for part in ("Det", "Cls", "Rec")
+    }
+    program = f"import rapidocr\nocr = rapidocr.RapidOCR(params={paths!r})\n"
+    program += "print(ocr('page.png').txts)\n"
     start = "import texelrt\ntexelrt.compat.install(backend='vulkan', strict=True)\n"
     end = "assert ocr.text_rec.session.session.stats.dispatches"
     env = {**os.environ, "PYTHONPATH": str(Path(texelrt.__file__).parent.parent)}
