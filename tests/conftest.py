@@ -1,3 +1,7 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before onnxruntime is first imported
+
 import pytest
 from gpu_tools import CONFIGS
 from spirv_tools import Checker
