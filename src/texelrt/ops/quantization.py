@@ -1,0 +1,176 @@
+"""To and from quantized tensors. Quantized weights stay narrow, and their readers decode them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from texelrt.errors import InputError, ModelError
+from texelrt.graph.ports import element_dtype
+from texelrt.ops.casts import cast
+from texelrt.ops.reuse import refuse, standard
+from texelrt.ops.table import Call, op
+from texelrt.primitives import compose, types
+from texelrt.primitives import expr as ex
+from texelrt.primitives import functions as fn
+from texelrt.primitives.compose import axis_of, elementwise, show
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.tensor import Map, Tensor, constant, tensor
+from texelrt.primitives.types import FLOAT32, DType
+from texelrt.primitives.walk import reads
+from texelrt.sizes.index import Index
+from texelrt.sizes.size import Dim, ceil_div, hint
+
+UINT8: DType = np.dtype(np.uint8)
+_FEW = 4096  # decoding so few weights beforehand costs no memory to speak of
+
+
+def nearest_quotient(a: Expr, b: Expr) -> Expr:
+    """`a / b` rounded as IEEE 754 does. A GPU may be 2.5 ULP off, which would change codes."""
+    bits = [x.bitcast("i32") for x in (a, b)]
+    high, low = (word >> 23 & 0xFF for word in bits)
+    top, bottom = (word & 0x7FFFFF | 0x800000 for word in bits)
+    halved = (top < bottom).cast("i32")
+    top <<= halved
+    # 25 bits of the quotient: a guess, and what its small remainder adds. No quotient is a tie.
+    guess = (top.cast("f32") / bottom.cast("f32") * 2.0**24).cast("i32") - 16
+    digits = guess + ((top << 24) - guess * bottom) / bottom
+    exponent = high - low + 127 - halved
+    exact = ((exponent - 1 << 23) + (digits + 1 >> 1)) | ((bits[0] ^ bits[1]) & -(2**31))
+    normal = ex.TRUE
+    for field in (high, low, exponent):
+        normal &= (field > 0) & (field < 255)
+    return ex.select(normal, exact.bitcast("f32"), a / b)
+
+
+def encoded(steps: Tensor, zero: Tensor) -> Tensor:
+    """Rounds to even, adds the zero point, and saturates to its type."""
+    refuse(**{f"quantizing to {zero.dtype}": zero.type == "f32" or types.bits(zero.dtype) > 16})
+    count = 2 ** types.bits(zero.dtype)
+    low = -count // 2 if zero.type == "i32" else 0
+
+    def code(offset: Expr, value: Expr) -> Expr:
+        shifted = ex.apply("round", value) + offset.cast("f32")
+        inside = ex.select(fn.is_nan(value), float(low), fn.clamp(shifted, low, low + count - 1))
+        return inside.cast(zero.type)
+
+    return elementwise(code, zero, steps)
+
+
+def quantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return encoded(elementwise(nearest_quotient, x, scale, dtype=FLOAT32), zero)
+
+
+def decoding(x: Tensor) -> Tensor:
+    if isinstance(x.source, Map):
+        x.source.decodes = True
+    return x
+
+
+def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    def value(code: Expr, step: Expr, offset: Expr) -> Expr:
+        return (code.cast("f32") - offset.cast("f32")) * step
+
+    y = elementwise(value, x, scale, zero or constant(0, FLOAT32), dtype=dtype)
+    sources = reads(x.source.exprs) if isinstance(x.source, Map) else [x]
+    is_weight = hint(x.size) > _FEW and all(source.array is not None for source in sources)
+    return decoding(y) if is_weight else y
+
+
+def along(parameter: Tensor, shape: Sequence[Dim], axis: int, block: int = 0) -> Tensor:
+    """A scale or a zero point for the tensor, an axis or blocks, in a shape that broadcasts."""
+    if parameter.size == 1:
+        return compose.reshape(parameter, ())
+    axis = axis_of(axis, len(shape))
+    blocks = compose.resized(shape, axis, ceil_div(shape[axis], block)) if block > 0 else None
+    if parameter.shape != (blocks or (shape[axis],)):
+        raise InputError(
+            f"scales or zero points of {show(parameter.shape)} do not suit axis {axis} of "
+            f"{show(shape)}" + f" in blocks of {block}" * bool(blocks)
+        )
+    if not blocks:
+        return compose.reshape(parameter, [shape[axis]] + [1] * (len(shape) - axis - 1))
+    return tensor(
+        shape, parameter.dtype, lambda *at: parameter[compose.replaced(at, axis, at[axis] // block)]
+    )
+
+
+def _spreader(call: Call, x: Tensor) -> Callable[[Tensor], Tensor]:
+    axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
+    return lambda parameter: along(parameter, x.shape, axis, block)
+
+
+def _named_type(call: Call, attribute: str, default: DType) -> DType:
+    code = call.attribute(attribute, 0)
+    return element_dtype(code, attribute) if code else default
+
+
+@op("QuantizeLinear", word="quantize")
+@op("QuantizeLinear", domain="com.microsoft", word="quantize")
+def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    dtype = _named_type(call, "output_dtype", zero.dtype if zero else UINT8)
+    if zero is not None and zero.dtype != dtype:
+        raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
+    precision = _named_type(call, "precision", scale.dtype if scale.type == "f32" else FLOAT32)
+    if x.dtype == FLOAT32 and not call.attribute("precision", 0):
+        precision = FLOAT32
+    spread = _spreader(call, x)
+    operands = cast(x, precision), spread(cast(scale, precision))
+    steps = cast(elementwise(nearest_quotient, *operands, dtype=FLOAT32), precision)
+    return encoded(steps, spread(zero or constant(0, dtype)))
+
+
+@op("DequantizeLinear", word="dequantize")
+@op("DequantizeLinear", domain="com.microsoft", word="dequantize")
+def dequantize_linear(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    spread, dtype = _spreader(call, x), _named_type(call, "output_dtype", scale.dtype)
+    return dequantized(x, spread(scale), spread(zero) if zero else None, dtype)
+
+
+@op("DynamicQuantizeLinear", word="quantize")
+def dynamic_quantize_linear(call: Call, x: Tensor) -> list[Tensor]:
+    def extreme(kind: ex.Reduction) -> Tensor:
+        # Rows first, so that more than one workgroup has something to do.
+        rows = compose.reduce(kind, x, [x.rank - 1], keep=False) if x.rank > 1 else x
+        whole = compose.reduce(kind, rows, range(rows.rank), keep=False)
+        return elementwise(lambda value: ex.apply(kind, value, 0.0), whole)
+
+    def step(low: Expr, high: Expr) -> Expr:
+        return ex.select(low.eq(high), 1.0, nearest_quotient(high - low, ex.const(255, "f32")))
+
+    lowest = extreme("min")
+    scale = elementwise(step, lowest, extreme("max"))
+    zero = quantized(elementwise(Expr.__neg__, lowest), scale, constant(0, UINT8))
+    return [quantized(x, scale, zero), scale, zero]
+
+
+def unpacked(packed: Tensor, bits: int, length: Dim) -> Tensor:
+    """Bytes that each hold several codes along the last axis, the first in the lowest bits."""
+    if bits not in (2, 4, 8) or packed.dtype != UINT8 or length * bits > packed.shape[-1] * 8:
+        raise InputError(
+            f"{show(packed.shape)} of {packed.dtype} is not rows of {hint(length)} "
+            f"codes of {bits} bits"
+        )
+    each = 8 // bits
+
+    def code(*at: Index) -> Expr:
+        byte = packed[[*at[:-1], at[-1] // each]]
+        return byte >> ex.const(at[-1] % each * bits, "u32") & (2**bits - 1)
+
+    return decoding(tensor((*packed.shape[:-1], length), UINT8, code))
+
+
+@op("GatherBlockQuantized", domain="com.microsoft", word="gather_dequantize")
+def gather_block_quantized(
+    call: Call, data: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None = None
+) -> Tensor:
+    if data.dtype == UINT8 and data.rank and scales.rank:
+        bits = call.attribute("bits", 4)
+        data = unpacked(data, bits, data.shape[-1] * 8 // max(1, bits))
+        zeros = unpacked(zeros, bits, scales.shape[-1]) if zeros else constant(2**bits // 2, UINT8)
+    blocks = data.shape, call.attribute("quantize_axis", 1), call.attribute("block_size", 128)
+    zeros = along(zeros, *blocks) if zeros else None
+    whole = decoding(dequantized(data, along(scales, *blocks), zeros, scales.dtype))
+    axis = axis_of(call.attribute("gather_axis", 0), data.rank)
+    return standard(call, "Gather", whole, indices, axis=axis)
