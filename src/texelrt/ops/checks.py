@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from texelrt.errors import InputError, ModelError
 from texelrt.graph.model import Node
 from texelrt.graph.ports import element_dtype
 from texelrt.graph.schemas import find_schema
-from texelrt.ops.table import Call
+from texelrt.ops.table import OPS, Call, Lowering
 from texelrt.primitives.compose import axis_of, broadcast_shapes, show
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Tensor
@@ -33,7 +34,7 @@ def check_types(node: Node, inputs: Sequence[Tensor | None]) -> None:
 def _type_fault(op_type: str, domain: str, opset: int, dtypes: tuple[DType | None, ...]) -> str:
     schema: Any = find_schema(op_type, domain, opset)
     if schema is None:
-        return ""
+        return _count_fault(OPS[domain, op_type].lower, dtypes)
     # A type that a later opset allows has a clear meaning in this one too.
     newest: Any = find_schema(op_type, domain, onnx.defs.onnx_opset_version())
     later = {formal.name: formal.types for formal in newest.inputs}
@@ -51,6 +52,20 @@ def _type_fault(op_type: str, domain: str, opset: int, dtypes: tuple[DType | Non
         first = bound.setdefault(formal.type_str, dtype)
         if formal.is_homogeneous and first != dtype:
             return f"its inputs have different types, {first} and {dtype}"
+    return ""
+
+
+def _count_fault(lower: Lowering, dtypes: tuple[DType | None, ...]) -> str:
+    """For an op that ONNX does not define, the lowering's signature stands in for a schema."""
+    formals = list(inspect.signature(lower).parameters.values())[1:]
+    if formals and formals[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+        formals.pop()
+    elif len(dtypes) > len(formals):
+        return f"it takes at most {len(formals)} inputs"
+    for at, formal in enumerate(formals):
+        omitted = at < len(dtypes) and dtypes[at] is None and "None" not in formal.annotation
+        if formal.default is formal.empty and (omitted or at >= len(dtypes)):
+            return f"it lacks its input {at}"
     return ""
 
 

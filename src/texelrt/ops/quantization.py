@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from texelrt.errors import InputError, ModelError
 from texelrt.graph.ports import element_dtype
@@ -118,7 +119,12 @@ def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = 
     spread = _spreader(call, x)
     operands = cast(x, precision), spread(cast(scale, precision))
     steps = cast(elementwise(nearest_quotient, *operands, dtype=FLOAT32), precision)
-    return encoded(steps, spread(zero or constant(0, dtype)))
+    if not types.is_float(dtype):
+        return encoded(steps, spread(zero or constant(0, dtype)))
+    if zero is not None and types.bits(dtype) < 8:
+        steps = elementwise(Expr.__add__, steps, spread(zero))
+    to, saturate = np_dtype_to_tensor_dtype(dtype), call.attribute("saturate", 1)
+    return standard(call, "Cast", steps, to=to, saturate=saturate)
 
 
 @op("DequantizeLinear", word="dequantize")

@@ -36,7 +36,8 @@ def lay_out(fused: Fused, outputs: Collection[Tensor], target: Target, half: boo
             _iterate_in_memory_order(kernel)
         if kernel.core or out in fused.operands or _is_activation(kernel, sources, activations):
             activations.add(out)
-        target.store_result(kernel, out in activations and may_be_half(out))
+        keeps_bits = any(tensor.keeps_bits for tensor in kernel.fused)
+        target.store_result(kernel, out in activations and may_be_half(out) and not keeps_bits)
 
 
 def _is_activation(kernel: Kernel, sources: list[Tensor], activations: set[Tensor]) -> bool:

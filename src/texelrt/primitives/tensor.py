@@ -101,6 +101,7 @@ class Tensor:
         # Axes from outermost to innermost in memory. An op may wish for one; the planner decides.
         self.order: tuple[int, ...] | None = None
         self.storage: Any = None  # how it is stored, once the planner has chosen
+        self.keeps_bits = False  # never stored in halves, nor is what it is fused into
         self.origin: Any = None  # the graph node that made it
 
     def __repr__(self) -> str:

@@ -1,17 +1,22 @@
-"""Runs single nodes with ONNX's reference implementation."""
+"""Runs single nodes on the host: with ONNX's reference implementation, where that is right."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import onnx
 
-from texelrt.errors import InputError, UnsupportedError
+import texelrt.ops  # noqa: F401  (fills the table)
+from texelrt.errors import InputError, ModelError, UnsupportedError
 from texelrt.graph.convert import node_proto
 from texelrt.graph.model import Node
-from texelrt.primitives.types import DType
+from texelrt.ops.table import OPS
+from texelrt.primitives.types import DType, has_gpu_form
+from texelrt.runtime.interpret import Interpreter
+from texelrt.runtime.reference_faults import OWN, is_faulty
 
 
 def node_reads(node: Node) -> list[str]:
@@ -30,12 +35,23 @@ def type_proto(dtype: DType | None = None, shape: Sequence[object] = ()) -> onnx
     return onnx.helper.make_tensor_type_proto(element, dims)
 
 
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, ModelError) as error:
+        raise type(error)(f"{node.label}: {error}") from None
+
+
 class Host:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = opsets
         self._evaluators: dict[Node, Any] = {}
 
     def can_run(self, node: Node) -> bool:
+        return (node.domain, node.op_type) in OPS or self._has_reference(node)
+
+    def _has_reference(self, node: Node) -> bool:
         try:
             self._evaluator(node)
         except UnsupportedError:
@@ -59,10 +75,35 @@ class Host:
         return self._evaluators[node]
 
     def run(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
-        evaluator = self._evaluator(node)
+        inputs = [values[name] if name else None for name in node.inputs]
+        if not node.domain and node.op_type in OWN:
+            return {node.outputs[0]: OWN[node.op_type](*inputs)}
+        held = all(isinstance(x, np.ndarray) and has_gpu_form(x.dtype) for x in values.values())
+        lowers = held and (node.domain, node.op_type) in OPS and not node.captures
+        if self._has_reference(node) and not is_faulty(node, inputs):
+            try:
+                return self._refer(node, values)
+            except InputError:  # it also fails on some inputs that are valid
+                if not lowers:
+                    raise
+                with suppress(UnsupportedError):
+                    return self._interpret(node, values)
+                raise
+        if not lowers:
+            raise UnsupportedError(f"{node.label} has no implementation for these inputs")
+        try:
+            return self._interpret(node, values)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{node.label} has no implementation: {error}") from None
+
+    def _interpret(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+        with blaming(node):
+            return Interpreter(self.run).run(node, values)
+
+    def _refer(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
         try:
             with np.errstate(all="ignore"):
-                results = evaluator.run(None, dict(values))
+                results = self._evaluator(node).run(None, dict(values))
         except Exception as error:  # the reference raises every kind for inputs that do not suit
             raise InputError(f"{node.label} failed on the host: {error}") from error
         results = [np.asarray(x) if isinstance(x, np.generic) else x for x in results]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import texelrt.ops  # noqa: F401  (fills the table)
-from texelrt.errors import InputError, ModelError, UnsupportedError
+from texelrt.errors import UnsupportedError
 from texelrt.graph.convert import function_graph
 from texelrt.graph.model import Graph, Node
 from texelrt.ops.checks import check_types
@@ -20,7 +19,7 @@ from texelrt.primitives.types import Array
 from texelrt.primitives.walk import reads
 from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
-from texelrt.runtime.host import node_reads, type_proto
+from texelrt.runtime.host import blaming, node_reads, type_proto
 from texelrt.sizes.size import Scope
 
 if TYPE_CHECKING:
@@ -139,7 +138,7 @@ class Tracer:
             _credit(outputs, call, since=max((x.serial for x in inputs if x), default=-1))
             return outputs
         call = Call(node, entry.word, self)
-        with _blaming(node):
+        with blaming(node):
             check_types(node, inputs)
             lowered = entry.lower(call, *inputs)
         outputs = [lowered] if isinstance(lowered, Tensor) else lowered
@@ -187,14 +186,6 @@ class Tracer:
         if array is None:
             raise Question(name, tensor)
         return array
-
-
-@contextmanager
-def _blaming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, ModelError) as error:
-        raise type(error)(f"{node.label}: {error}") from None
 
 
 def _credit(outputs: Sequence[Tensor | None], call: Call, since: int | None = None) -> None:
