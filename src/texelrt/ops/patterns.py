@@ -18,6 +18,7 @@ from texelrt.primitives.compose import axis_of, show
 from texelrt.primitives.expr import Expr, select
 from texelrt.primitives.tensor import Tensor, constant, tensor
 from texelrt.primitives.types import FLOAT32, INT32, INT64
+from texelrt.sizes.formula import as_size, deferred
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim
 
@@ -31,8 +32,8 @@ def range_(call: Call, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     origin, _, spacing = scalar(start, "start"), single(limit, "limit"), scalar(delta, "delta")
     count: Dim
     if start.type == "f32":
-        (first,), (last,), (stride,) = map(call.floats, (start, limit, delta))
-        count = _steps(first, last, stride)
+        values = (call.tracing.contents(x, False).flat[0] for x in (start, limit, delta))
+        count = as_size(deferred(_steps, *values))
     else:
         (low,), (high,), (step,) = call.dims(start), call.dims(limit), call.ints(delta)
         if not step:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from texelrt.primitives import scalar
 from texelrt.primitives.expr import Expr, Lookup, given
 from texelrt.primitives.tensor import Map, Tensor
 from texelrt.primitives.types import NUMPY, Array, Type
+from texelrt.sizes.formula import Formula, as_size, deferred
 from texelrt.sizes.index import Atom, Division, Index, Var
 from texelrt.sizes.size import Size
 
-# What sizes can go through and stay symbolic. Any other op fixes their values, under a guard.
+# What sizes can go through and stay symbolic. Any other op makes formulas of them.
 _SYMBOLIC = ("add", "sub", "mul", "div", "min", "max", *scalar.COMPARISONS)
 _REDUCERS: dict[str, Any] = scalar.OPERATIONS | {"peak": np.fmax}
 
@@ -25,19 +27,28 @@ def evaluate(source: Map, contents: Callable[[Tensor], Array]) -> Array:
     shape = tuple(int(variable.extent) for variable in source.variables)
     grid = dict(zip(source.variables, np.indices(shape, sparse=True), strict=True))
     value = _Evaluator(contents, grid, len(shape), np.array(True), {})(source.value)
+    if source.value.type != "f32" and _has(value, Formula):
+        value = np.asarray(np.frompyfunc(as_size, 1, 1)(value[..., None]))[..., 0]
+        value = _settled(
+            value.astype(bool) if source.value.type == "bool" else value, source.value.type
+        )
     return np.broadcast_to(value, shape)
+
+
+def _has(array: Array, kinds: Any) -> bool:
+    return array.dtype == object and any(isinstance(x, kinds) for x in array.flat)
 
 
 def _settled(value: Any, type: Type) -> Array:
     array: Array = np.asarray(value)
-    if array.dtype == object and type != "f32" and any(isinstance(x, Size) for x in array.flat):
-        return array
-    return _concrete(array, type)
+    return array if _has(array, Size | Formula) else _concrete(array, type)
 
 
 def _concrete(array: Array, type: Type) -> Array:
     if array.dtype == object:
-        array = np.array([int(x) for x in array.flat], object).reshape(array.shape)
+        array = np.array(list(map(float if type == "f32" else int, array.flat)), object).reshape(
+            array.shape
+        )
     return array.astype(NUMPY[type], copy=False)
 
 
@@ -76,10 +87,13 @@ class _Evaluator:
                 return self._load(expr)
             case "select" | "masked":
                 condition = self(expr.args[0])
+                if expr.op == "select" and condition.dtype == object:
+                    return self._formulas(expr, np.where)
+                condition = _concrete(condition, "bool")
                 inner = self if expr.op == "select" else self._inner(mask=self.mask & condition)
                 return np.where(condition, inner(expr.args[1]), self(expr.args[2]))
             case "require":
-                if np.any(self.mask & ~self(expr.args[0])):
+                if np.any(self.mask & ~_concrete(self(expr.args[0]), "bool")):
                     raise InputError(expr.data)
                 return self(expr.args[1])
             case "reduce":
@@ -91,15 +105,27 @@ class _Evaluator:
     def _arithmetic(self, expr: Expr) -> Any:
         args = [self(arg) for arg in expr.args]
         if any(arg.dtype == object for arg in args):
-            if expr.op == "cast" and expr.type in ("i32", "i64"):
+            exact = not any(_has(arg, Formula) for arg in args)
+            if exact and expr.op == "cast" and expr.type in ("i32", "i64"):
                 return args[0]
-            if expr.op in _SYMBOLIC:
+            if exact and expr.op in _SYMBOLIC:
                 # The extra axis keeps NumPy from unwrapping the objects.
                 return scalar.OPERATIONS[expr.op](*(a.astype(object)[..., None] for a in args))[
                     ..., 0
                 ]
-        fixed = [_concrete(value, arg.type) for value, arg in zip(args, expr.args, strict=True)]
-        return scalar.compute(expr.op, expr.type, fixed)
+            return self._formulas(expr, lambda *fixed: scalar.compute(expr.op, expr.type, fixed))
+        return scalar.compute(expr.op, expr.type, args)
+
+    def _formulas(self, expr: Expr, function: Callable[..., Array]) -> Any:
+        kinds = [NUMPY[arg.type] for arg in expr.args]
+
+        def compute(*values: Any) -> Any:
+            return function(
+                *(np.array(x).astype(k) for x, k in zip(values, kinds, strict=True))
+            ).item()
+
+        each = np.frompyfunc(partial(deferred, compute), len(kinds), 1)
+        return np.asarray(each(*(self(arg)[..., None] for arg in expr.args)))[..., 0]
 
     def _inner(
         self,
@@ -143,6 +169,7 @@ class _Evaluator:
         shape = [int(variable.extent) for variable in expr.binds]
         axes = np.indices((*shape, *[1] * self.rank), sparse=True)
         value = self._inner(dict(zip(expr.binds, axes, strict=False)), len(shape))(expr.args[0])
+        value = _concrete(value, expr.type) if _has(value, Formula) else value
         value = np.broadcast_to(value, np.broadcast_shapes(value.shape, (*shape, *[1] * self.rank)))
         flat = value.reshape(-1, *value.shape[len(shape) :], 1)
         with np.errstate(all="ignore"):

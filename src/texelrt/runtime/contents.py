@@ -25,10 +25,10 @@ def contents(root: Tensor, from_feeds: bool) -> Array | None:
         if isinstance(source, Map):
             array = evaluate(source, values.__getitem__)
             values[tensor] = array if array.dtype == object else array.astype(tensor.dtype)
-            if fed.isdisjoint(reads(source.exprs)):
-                tensor.source = Known(values[tensor])  # the next search stops here
-            else:
+            if not fed.isdisjoint(reads(source.exprs)):
                 fed.add(tensor)
+            elif array.dtype != object or tensor.type != "f32":  # a shader cannot read a formula
+                tensor.source = Known(values[tensor])  # the next search stops here
         elif isinstance(source, Fed) and source.contents:
             values[tensor] = source.contents()
             fed.add(tensor)

@@ -108,8 +108,9 @@ class Tracer:
         array = contents(value, from_feeds=False)
         if array is None:
             return self.program.constant_on_host(name) if constant else None
+        number = float if value.type == "f32" else int
         return (
-            np.array([int(x) for x in array.flat], value.dtype).reshape(array.shape)
+            np.array(list(map(number, array.flat)), value.dtype).reshape(array.shape)
             if array.dtype == object
             else array
         )

@@ -39,22 +39,33 @@ class Scope:
         self.multiples: dict[Size, int] = {}
         self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}
         self._quotients: dict[str, Size] = {}
+        self._functions: dict[str, Callable[..., Any]] = {"ceil_sqrt": ceil_sqrt}
 
     def symbol(self, example: int) -> Dim:
         """The next run-time value. Symbols are positive, so any other example stays a literal."""
-        size = self._atom(_Atom(example, None, f"values[{self.symbols}]"))
         self.symbols += 1
-        if not 0 < example < 2**31:
+        return self._positive(_Atom(example, None, f"values[{self.symbols - 1}]"))
+
+    def computed(self, function: Callable[..., int], sizes: tuple[Size, ...]) -> Dim:
+        """Like a symbol, but each run finds its value by calling `function` on `sizes`."""
+        name = f"function{len(self._functions)}"
+        self._functions[name] = function
+        source = f"{name}({', '.join(map(str, sizes))})"
+        return self._positive(_Atom(function(*map(hint, sizes)), None, source, sizes))
+
+    def _positive(self, atom: _Atom) -> Dim:
+        size = self._atom(atom)
+        if not 0 < atom.hint < 2**31:
             return int(size)
         self.guards[size, "> 0"] = None
-        self.atoms[-1] = _Atom(example, 1, self.atoms[-1].source)
+        self.atoms[-1] = _Atom(atom.hint, 1, atom.source, atom.needs)
         return size
 
     def function(self, dims: Sequence[Dim]) -> Callable[[Sequence[int]], list[int]]:
         """Compiles `dims` into a function of the symbols' values."""
         done: set[int] = set()
         lines = [line for dim in dims for line in self._definitions(dim, done)]
-        return _compile([*lines, f"return [{', '.join(map(str, dims))}]"])
+        return _compile([*lines, f"return [{', '.join(map(str, dims))}]"], self._functions)
 
     def checker(self) -> Callable[[Sequence[int]], bool]:
         """Compiles the guards. They run in order, so an early one protects a later division."""
@@ -62,7 +73,7 @@ class Scope:
         lines = []
         for size, test in self.guards:
             lines += [*self._definitions(size, done), f"if not {size} {test}: return False"]
-        return _compile([*lines, "return True"])
+        return _compile([*lines, "return True"], self._functions)
 
     def _definitions(self, dim: Dim, done: set[int]) -> Iterable[str]:
         for position in sorted({position for term in _terms(dim) for position in term} - done):
@@ -108,9 +119,9 @@ class Scope:
         return self._sizes[key]
 
 
-def _compile(lines: list[str]) -> Callable[[Sequence[int]], Any]:
+def _compile(lines: list[str], functions: dict[str, Any]) -> Callable[[Sequence[int]], Any]:
     # The source holds only integers and generated names, never text from a model.
-    names: dict[str, Callable[[Any], Any]] = {"ceil_sqrt": ceil_sqrt}
+    names: dict[str, Callable[[Any], Any]] = dict(functions)
     exec("def evaluate(values):\n " + "\n ".join(lines), names)
     return names["evaluate"]
 
