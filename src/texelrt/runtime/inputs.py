@@ -11,6 +11,7 @@ from texelrt import limits
 from texelrt.errors import InputError
 from texelrt.flags import suggest
 from texelrt.graph.model import Graph, Port
+from texelrt.runtime.host import on_host
 from texelrt.runtime.tensor import Place, Tensor, unwrap
 
 
@@ -19,7 +20,12 @@ class Inputs:
         self._place = place
         self._required = {port.name for port in graph.inputs}
         self._ports = {port.name: port for port in graph.inputs + graph.optional_inputs}
-        self._accepted: dict[str, tuple[int, ...]] = {}  # the last shape that passed
+        # Ports of one declared shape, such as a KV cache's, share the last shape that passed.
+        groups: dict[object, list[object]] = {}
+        self._rules = {
+            name: (port, port.dtype, groups.setdefault(port.shape, [None]))
+            for name, port in self._ports.items()
+        }
 
     def check(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feeds, dict | Mapping):
@@ -30,15 +36,17 @@ class Inputs:
             self._check_names(feeds)
         values = {}
         for name, value in feeds.items():
-            port = self._ports[name]
-            if port.dtype is not None:
-                if type(value) is Tensor and value.dtype == port.dtype:
+            port, dtype, accepted = self._rules[name]
+            if dtype is not None:
+                if type(value) is Tensor:
                     value = unwrap(value, self._place)
-                elif type(value) is not np.ndarray or value.dtype != port.dtype:
+                    if value.dtype != dtype:
+                        value = _converted(port, on_host(value))
+                elif type(value) is not np.ndarray or value.dtype != dtype:
                     value = _converted(port, value)
-                if value.shape != self._accepted.get(name):
+                if value.shape != accepted[0]:
                     _check_shape(port, value.shape)
-                    self._accepted[name] = value.shape
+                    accepted[0] = value.shape
             values[name] = value
         return values
 

@@ -207,6 +207,8 @@ def wrap(data: Data, place: Place) -> Tensor:
 def unwrap(tensor: Tensor, place: Place) -> Data:
     """What an engine at `place` can read. From another place, it is copied through the host."""
     data, found = tensor._held
+    if found is place:
+        return data
     if not isinstance(data, np.ndarray):
         return data if found and found.key == place.key else data.numpy()
     if data.size >= TINY and place.device is not HOST and has_gpu_form(data.dtype):
