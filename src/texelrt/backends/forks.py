@@ -1,0 +1,54 @@
+"""A forked child has the drivers' state but not their threads, so any call to them may hang."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
+
+from texelrt.errors import DeviceError
+
+inherited = False  # whether this process was forked after a driver was loaded
+_loaded = False
+_holders: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+
+
+def refuse() -> NoReturn:
+    raise DeviceError(
+        "this process was forked after a GPU driver was loaded, and cannot use it; "
+        'start workers with multiprocessing.get_context("spawn")'
+    )
+
+
+def before_using_a_driver() -> None:
+    global _loaded
+    if inherited:
+        refuse()
+    _loaded = True
+
+
+def on_fork(holder: Any, disown: Callable[[Any], None]) -> None:
+    """Calls `disown(holder)` in a child, which spares the holder a test in every call."""
+    _holders[holder] = disown
+
+
+class Refusal:
+    """Stands in for a lock, which a thread that the child lacks may hold."""
+
+    def __enter__(self) -> NoReturn:
+        refuse()
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+def _in_child() -> None:
+    global inherited
+    inherited = _loaded
+    for holder, disown in list(_holders.items()):
+        disown(holder)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

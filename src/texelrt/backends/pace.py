@@ -1,0 +1,41 @@
+"""Cuts a long run into submits, since a system resets a GPU that is busy for about two seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+
+from texelrt.kernels.kernel import Capabilities
+from texelrt.plan import work
+from texelrt.plan.plan import Plan
+
+SUBMIT_SECONDS = 0.25
+
+
+class Pace:
+    """It starts as if the device were slow, and then goes by the speed that it sees."""
+
+    def __init__(self, plan: Plan, capabilities: Capabilities) -> None:
+        self.is_long = False  # whether a run of this shape should go through `parts`
+        self._least = work.dispatch_budget(capabilities) // (1 if capabilities.emulated else 16)
+        self._budget = float(self._least)
+        costs = [work.work(step.kernel) for step in plan.steps]
+        self._total, self._each = plan.scope.function([sum(costs)]), plan.scope.function(costs)
+        self._costs: list[int] = []
+
+    def resize(self, symbols: Sequence[int]) -> None:
+        self.is_long = self._total(symbols)[0] > self._least
+        self._costs = self._each(symbols) if self.is_long else []
+
+    def parts(self) -> Iterator[range]:
+        """The steps of each submit. The caller runs them, and waits, before it asks again."""
+        costs, start, began = self._costs, 0, perf_counter()
+        done = 0
+        while start < len(costs):
+            stop, load = len(costs), sum(costs[start:])
+            while load > self._budget and stop > start + 1:
+                stop -= 1
+                load -= costs[stop]
+            yield range(start, stop)
+            start, done = stop, done + load
+            self._budget = max(self._least, done * SUBMIT_SECONDS / (perf_counter() - began))
