@@ -131,6 +131,8 @@ class _Dispatch:
             self.values[value] = method(value, live, *args)
 
     def arithmetic(self, value, live, *args):
+        if value.type.startswith("matrix"):
+            return scalar.OPERATIONS[value.op](*args)
         if value.op in ("shl", "shr"):
             args = args[0], args[1] & 31
         if value.op in ("min", "max") and value.type == "f32":

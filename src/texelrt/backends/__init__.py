@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from texelrt.backends import forks
 from texelrt.backends.base import Backend, Device
 from texelrt.errors import DeviceError, OptionError
 from texelrt.flags import suggest
@@ -21,6 +22,7 @@ HOST = Device("host", 0, "NumPy", "host", f"NumPy {np.__version__}")
 
 
 def backend_module(name: str) -> Backend:
+    forks.before_using_a_driver()
     return cast(Backend, import_module(f"{__name__}.{name}"))
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
+from texelrt.backends import forks
 from texelrt.backends.buffers import weight_key, write_weights
-from texelrt.errors import UnsupportedError
-from texelrt.plan.memory import block_sizes, grown, side_by_side
+from texelrt.errors import DeviceError, UnsupportedError
+from texelrt.plan.memory import Place, block_sizes, grown, side_by_side
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array, DType
 
@@ -58,6 +60,21 @@ class Arena(Generic[Buffer]):
             self.blocks.pop().free()
 
 
+def reserve_all(wanted: Mapping[Arena[Buffer], Iterable[Place]]) -> None:
+    """If the memory runs out, gives back all that the arenas hold."""
+    sizes = {arena: block_sizes(places) for arena, places in wanted.items()}
+    try:
+        for arena, blocks in sizes.items():
+            arena.reserve(blocks)
+    except DeviceError as error:
+        for arena in sizes:
+            arena.free()
+        total = sum(map(sum, sizes.values()))
+        raise DeviceError(
+            f"{error}; this run needs {total:,} bytes beside the weights; try smaller inputs"
+        ) from None
+
+
 class Weights(Generic[Buffer]):
     """Constants are packed and uploaded once, however many plans use them."""
 
@@ -74,8 +91,16 @@ class Weights(Generic[Buffer]):
     def place(self, tensors: Sequence[Tensor]) -> dict[Tensor, tuple[Buffer, int, int]]:
         keys = {tensor: weight_key(tensor) for tensor in tensors}
         new = {key: tensor for tensor, key in keys.items() if key not in self._ranges}
-        if new:
-            self._upload(new)
+        held = len(self._blocks)
+        try:
+            if new:
+                self._upload(new)
+        except DeviceError as error:
+            self._ranges = {key: kept for key, kept in self._ranges.items() if key not in new}
+            while len(self._blocks) > held:
+                self._blocks.pop().free()
+            total = sum(tensor.storage.bytes(tensor) for tensor in new.values())
+            raise DeviceError(f"{error}; the weights need {total:,} bytes") from None
         return {tensor: self._ranges[key][0] for tensor, key in keys.items()}
 
     def _upload(self, new: dict[Hashable, Tensor]) -> None:
@@ -128,8 +153,9 @@ class Pool(Generic[Buffer]):
     def lease(self, size: int) -> Lease[Buffer]:
         for buffer in list(self._spare):
             if size <= buffer.size <= max(2 * size, 2**16):
-                self._spare.remove(buffer)
-                return Lease(self, buffer)
+                with contextlib.suppress(ValueError):  # another thread's drop pushed it out
+                    self._spare.remove(buffer)
+                    return Lease(self, buffer)
         return Lease(self, self._allocate(min(grown(size, size + 1), self._block_bytes)))
 
     def give_back(self, buffer: Buffer) -> None:
@@ -148,7 +174,8 @@ class Lease(Generic[Buffer]):
         self._pool, self.buffer = pool, buffer
 
     def __del__(self) -> None:
-        self._pool.give_back(self.buffer)
+        if not forks.inherited:
+            self._pool.give_back(self.buffer)
 
 
 class BufferArray(Generic[Buffer]):
@@ -161,6 +188,7 @@ class BufferArray(Generic[Buffer]):
         self.shape, self.dtype, self.storage = shape, dtype, storage
 
     def numpy(self) -> Array:
+        forks.before_using_a_driver()
         dtype = self.storage.dtype
         data = self.lease.buffer.read(self.offset, math.prod(self.shape) * dtype.itemsize)
         return np.ndarray(self.shape, dtype, data).astype(self.dtype, copy=False)

@@ -9,11 +9,19 @@ from typing import Annotated
 import typer
 
 import texelrt
-from texelrt.cli import bench, demo, devices, flags, inspect, run
+from texelrt.cli import bench, check, demo, devices, flags, inspect, run
 from texelrt.cli.display import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo.demo, devices.devices, run.run, bench.bench, inspect.inspect, flags.flags):
+for command in (
+    demo.demo,
+    devices.devices,
+    run.run,
+    bench.bench,
+    inspect.inspect,
+    check.check,
+    flags.flags,
+):
     app.command()(command)
 
 

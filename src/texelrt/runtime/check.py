@@ -103,7 +103,9 @@ class _StageCheck:
         self._fetched: dict[Tensor, Array] = {}
         self._known: dict[str, Any] = {}
         self._has_nan = False
-        halves = any(isinstance(x, Tensor) and x.dtype.name in _HALVES for x in stage.traced.values())
+        halves = any(
+            isinstance(x, Tensor) and x.dtype.name in _HALVES for x in stage.traced.values()
+        )
         self._tolerance = 2e-2 if halves or self._program.context.options.half else 1e-3
 
     def run(self, values: Mapping[str, Any]) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,12 +15,14 @@ import numpy as np
 
 from texelrt import backends
 from texelrt import flags as flag_table
+from texelrt.backends import forks
 from texelrt.backends.base import Device, Options, Stats
 from texelrt.errors import DeviceError, InputError, OptionError, TexelError
 from texelrt.graph.load import Source, load_model
 from texelrt.graph.model import Graph, Model, Port
 from texelrt.graph.rewrite import rewrite
 from texelrt.runtime import warmup
+from texelrt.runtime.check import Report, check_program
 from texelrt.runtime.context import Context
 from texelrt.runtime.forward import forward, may_forward
 from texelrt.runtime.host import Host
@@ -75,9 +78,11 @@ class InferenceSession:
         self._for_host: tuple[object, frozenset[str]] = None, frozenset()
         self._outputs = tuple(port.name for port in self._graph.outputs)
         self._programs: dict[tuple[Any, ...], Program] = {}
-        self._lock = threading.RLock()
+        self._lock: contextlib.AbstractContextManager[Any] = threading.RLock()
         self._closer = weakref.finalize(self, _close, self._context, self._programs)
         self._closer.atexit = False  # drivers may be gone by then, and the system frees it all
+        if self._context.engine:
+            forks.on_fork(self, InferenceSession._disown)
 
     @property
     def device(self) -> Device:
@@ -111,7 +116,11 @@ class InferenceSession:
             program = self._program(output_names, values)
             for_host = self._wanted_on_host(on_device) if on_device else program.outputs
             forwarded = forward(program, values) if self._tiny and not on_device else None
-            results = forwarded or program.run(values, for_host)
+            try:
+                results = forwarded or program.run(values, for_host)
+            except KeyboardInterrupt:
+                program.close()  # it may have stopped anywhere, so its plans are made again
+                raise
             if self._listing.unmatched:
                 self._listing.hint()
         if not on_device:
@@ -141,6 +150,17 @@ class InferenceSession:
         profile = Profile()
         self._watch(input_feed, lambda *at: profile.kernels.extend(time_stage(*at)))
         return profile
+
+    def check(self, input_feed: Mapping[str, Any]) -> Report:
+        """Runs the model, and compares what each kernel stores with a reference on the host."""
+        if self._context.engine is None:
+            raise OptionError("there is nothing to check: the host back end is the reference")
+        with self._lock:
+            values = self._inputs.check(input_feed)
+            self._program(None, values)  # which refuses a closed session
+            program = Program(self._context, self._graph, set(values), self._outputs)
+            with contextlib.closing(program):
+                return check_program(program, values, self._device)
 
     def _watch(
         self,
@@ -172,8 +192,8 @@ class InferenceSession:
     def _program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
         if not self._closer.alive:
             raise TexelError("the session is closed")
-        if isinstance(output_names, str):
-            raise InputError(f"the output names are a list or None; write [{output_names!r}]")
+        if output_names is not None:
+            output_names = _names(output_names)
         stats = self._context.stats
         stats.dispatches = stats.host_nodes = 0
         names = tuple(output_names) if output_names else self._outputs
@@ -187,8 +207,13 @@ class InferenceSession:
 
     def close(self) -> None:
         """Gives the device's memory back. Dropping the session does the same."""
-        with self._lock:
-            self._closer()
+        if self._closer.alive:
+            with self._lock:
+                self._closer()
+
+    def _disown(self) -> None:
+        self._lock = forks.Refusal()
+        self._closer.detach()
 
     def __getstate__(self) -> tuple[Any, ...]:
         """The weights go along, since another machine need not have the file."""
@@ -206,6 +231,15 @@ class InferenceSession:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _names(given: object) -> list[str]:
+    if isinstance(given, str):
+        raise InputError(f"the output names are a list or None; write [{given!r}]")
+    names = list(given) if isinstance(given, Iterable) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"the output names are a list of strings or None, not {given!r}")
+    return names
 
 
 def is_half(precision: str) -> bool:

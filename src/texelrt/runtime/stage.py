@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 class Stage:
     def __init__(self, program: Program, start: int, values: Mapping[str, Any]) -> None:
         tracer = Tracer(program, values)
+        self.program, self.traced = program, tracer.results
         self.start = self.end = start
         self.question: str | None = None  # the name under which the next stage finds the answer
         self.refusal: str | None = None  # why the node at `end` was not lowered

@@ -26,11 +26,12 @@ _USAGE: dict[Purpose, int] = {
     "readback": lib.WGPUBufferUsage_MapRead | lib.WGPUBufferUsage_CopyDst,
 }
 _MAP_MODES = {"staging": lib.WGPUMapMode_Write, "readback": lib.WGPUMapMode_Read}
+_LOST = "the device was lost; open a new session"
 
 _opened: dict[int, Gpu] = {}
 _opening = threading.Lock()
 # wgpu reports an error through a callback, on the thread whose call caused it.
-_errors: dict[int, str] = {}
+_errors: dict[int, str | BaseException] = {}
 
 
 def _report(message: Any) -> None:
@@ -42,31 +43,41 @@ def _mapped(status: int, message: Any, *unused: Any) -> None:
         _report(message)
 
 
+def _interrupted(kind: type, exception: BaseException, traceback: object) -> None:
+    """Ctrl-C during a wait surfaces in the callback, where cffi would drop it."""
+    _errors[threading.get_ident()] = exception
+
+
 _ON_ERROR = ffi.callback("WGPUUncapturedErrorCallback", lambda *args: _report(args[2]))
-_ON_LOSS = ffi.callback("WGPUDeviceLostCallback", lambda *args: _report(args[2]))
-_ON_MAPPED = ffi.callback("WGPUBufferMapCallback", _mapped)
+_ON_MAPPED = ffi.callback("WGPUBufferMapCallback", _mapped, onerror=_interrupted)
 _MAPPING = new("BufferMapCallbackInfo", callback=_ON_MAPPED)
 
 
 def check(doing: str) -> None:
     """Raises what wgpu has reported. It would abort the process if given the faulty object."""
     if _errors and (message := _errors.pop(threading.get_ident(), None)) is not None:
-        raise DeviceError(f"{doing} failed: {message}")
+        raise DeviceError(f"{doing} failed: {message}") if isinstance(message, str) else message
 
 
 def open_gpu(index: int) -> Gpu:
     with _opening:
-        if index not in _opened:
+        if index not in _opened or _opened[index].lost:
             _opened[index] = Gpu(adapters()[index])
         return _opened[index]
 
 
 class Gpu:
     def __init__(self, adapter: Adapter) -> None:
-        self.adapter, self.handle = adapter, _request_device(adapter)
+        self.lost = False
+        self._on_loss = ffi.callback("WGPUDeviceLostCallback", lambda *args: self._lose(args[2]))
+        self.adapter, self.handle = adapter, _request_device(adapter, self._on_loss)
         self.queue = lib.wgpuDeviceGetQueue(self.handle)
         # Held from a submit to the end of its wait, since any thread's call may end a mapping.
         self._lock = threading.Lock()
+
+    def _lose(self, message: Any) -> None:
+        self.lost = True
+        _errors[threading.get_ident()] = f"{_LOST} ({text(message)})"
 
     def encode(self, record: Callable[[Any], None]) -> Any:
         """A command buffer, which can be submitted once."""
@@ -84,19 +95,35 @@ class Gpu:
     ) -> None:
         """One submit, and the wait for it. `mapped` are the host's buffers that it copies."""
         with self._lock:
-            for buffer in mapped:
-                buffer.unmap()
-            lib.wgpuQueueSubmit(self.queue, 1, [commands])
+            if self.lost:
+                raise DeviceError(_LOST)
             try:
+                for buffer in mapped:
+                    buffer.unmap()
+                lib.wgpuQueueSubmit(self.queue, 1, [commands])
                 if meanwhile:
                     meanwhile()
-            finally:
-                for buffer in mapped:
-                    buffer.request_map()
-                lib.wgpuDevicePoll(self.handle, True, NULL)
-                check("running commands")
-                for buffer in mapped:
-                    buffer.take_map()
+                self._wait_for(mapped)
+            except BaseException:
+                self._map_afresh(mapped)
+                raise
+
+    def _wait_for(self, mapped: Sequence[Buffer]) -> None:
+        for buffer in mapped:
+            buffer.request_map()
+        lib.wgpuDevicePoll(self.handle, True, NULL)
+        check("running commands")
+        for buffer in mapped:
+            buffer.take_map()
+
+    def _map_afresh(self, mapped: Sequence[Buffer]) -> None:
+        """Ctrl-C can leave a buffer mapped, unmapped or on its way."""
+        if not self.lost:
+            lib.wgpuDevicePoll(self.handle, True, NULL)
+            for buffer in mapped:
+                lib.wgpuBufferUnmap(buffer.handle)
+            _errors.pop(threading.get_ident(), None)  # some were not mapped
+            self._wait_for(mapped)
 
     def write(self, buffer: Buffer, array: Array) -> None:
         """It takes effect before the next submit."""
@@ -108,14 +135,14 @@ class Gpu:
         self.run(commands, [buffer for buffer in ends if buffer.purpose in _MAP_MODES])
 
 
-def _request_device(adapter: Adapter) -> Any:
+def _request_device(adapter: Adapter, on_loss: Any) -> Any:
     features, answers = ffi.new("WGPUFeatureName[]", adapter.features), []
     descriptor = new(
         "DeviceDescriptor",
         requiredFeatureCount=len(features),
         requiredFeatures=features,
         requiredLimits=adapter.limits,
-        deviceLostCallbackInfo={"callback": _ON_LOSS},
+        deviceLostCallbackInfo={"callback": on_loss},
         uncapturedErrorCallbackInfo={"callback": _ON_ERROR},
     )
     answer = ffi.callback(

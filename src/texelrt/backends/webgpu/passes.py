@@ -14,7 +14,8 @@ import numpy as np
 
 from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import Parameters, failure, write_array
-from texelrt.backends.memory import Arena, BufferArray, Pool
+from texelrt.backends.memory import Arena, BufferArray, Pool, reserve_all
+from texelrt.backends.pace import Pace
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new
 from texelrt.backends.webgpu.gpu import Buffer, Copy, Gpu, Purpose, record_copies
 from texelrt.backends.webgpu.pipelines import Pipeline, Range, bind_group
@@ -65,12 +66,14 @@ class Passes:
         tensors = [*plan.inputs, *self._companions]
         self._parameters = Parameters(plan, tensors, self._gpu.adapter.capabilities.binding_bytes)
         self._room = [0] * len(tensors)
+        self._pace = Pace(plan, self._gpu.adapter.capabilities)
         self._ranges = dict(weights)
         self._symbols: Sequence[int] | None = None
         self._generation = -1
         self._checked = [step for step in plan.steps if step.program.errors]
         self._uniforms = shared.allocate(self._parameters.bytes + ALIGNMENT, "uniform")
         self._status = shared.allocate(ALIGNMENT * max(1, len(self._checked)))
+        self._all = range(len(pipelines))
         self._groups: list[Any] = []
         self._dispatches: list[Dispatch] = []
         self._next: Any = None  # commands for a run of this shape from the host to the host
@@ -88,11 +91,12 @@ class Passes:
             kept = shared.pool.arrays(wanted)
         plain = self._write(feeds) and not kept
         commands, self._next = self._next, None
-        if commands is None or not plain:
-            commands = self._encode(feeds, kept)
-        prepare = partial(self._prepare, feeds) if plain and repeated else None
-        self._gpu.run(commands, self._mapped, prepare)
-        shared.stats.submits += 1
+        for part in self._pace.parts() if self._pace.is_long else [self._all]:
+            if commands is None or not plain or part != self._all:
+                commands = self._encode(feeds, kept, part)
+            again = plain and repeated and part == self._all
+            self._gpu.run(commands, self._mapped, partial(self._prepare, feeds) if again else None)
+            shared.stats.submits += 1
         shared.stats.dispatches += len(self._pipelines)
         if self._checked:
             self._check_status()
@@ -127,10 +131,13 @@ class Passes:
         outgrown = any(map(int.__gt__, numbers.sizes, self._room))
         if outgrown or self._generation != self._shared.generation:
             self._generation = -1
-            self._room = self._parameters.grown(self._room, numbers)
-            self._arrange()
+            room = self._parameters.grown(self._room, numbers)
+            self._room = [0] * len(room)  # for a smaller shape, if the memory runs out
+            self._arrange(dict(zip(self._parameters.tensors, room, strict=True)))
+            self._room = room
             self._shared.stats.recordings += 1
             self._generation = self._shared.generation
+        self._pace.resize(symbols)
         self._gpu.write(self._uniforms, numbers.parameters)
         values = numbers.parameters.tolist()
         self._dispatches = [
@@ -141,18 +148,15 @@ class Passes:
         ]
         self._symbols = symbols
 
-    def _arrange(self) -> None:
+    def _arrange(self, room: dict[Tensor, int]) -> None:
         plan, shared, block = self._plan, self._shared, self._gpu.adapter.block_bytes
-        room = dict(zip(self._parameters.tensors, self._room, strict=True))
         # A dispatch may not read and write one buffer, so tensors alive together share none.
         working = memory.arrange(room, self._companions, block_bytes=0)
         self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
         sizes = [room[tensor] for tensor in plan.outputs] + [ALIGNMENT * len(self._checked)]
         self._outputs = memory.side_by_side(sizes, block)
-        shared.working.reserve(memory.block_sizes(working.values()))
-        shared.inputs.reserve(memory.block_sizes(self._inputs))
-        shared.staging.reserve(memory.block_sizes(self._inputs))
-        shared.readback.reserve(memory.block_sizes(self._outputs))
+        inputs = dict.fromkeys([shared.inputs, shared.staging], self._inputs)
+        reserve_all({shared.working: working.values(), shared.readback: self._outputs, **inputs})
         self._mapped = shared.staging.blocks + shared.readback.blocks
         self._ranges |= {t: _range(shared.working, place) for t, place in working.items()}
         self._ranges |= {
@@ -174,13 +178,17 @@ class Passes:
         ]
 
     def _prepare(self, feeds: Sequence[Data]) -> None:
-        self._next = self._encode(feeds, {})
+        self._next = self._encode(feeds, {}, self._all)
 
-    def _encode(self, feeds: Sequence[Data], kept: dict[int, BufferArray[Buffer]]) -> Any:
+    def _encode(
+        self, feeds: Sequence[Data], kept: dict[int, BufferArray[Buffer]], part: range
+    ) -> Any:
         def record(encoder: Any) -> None:
-            record_copies(encoder, self._uploads(feeds))
-            _record_pass(encoder, self._dispatches)
-            record_copies(encoder, self._downloads(kept))
+            if part.start == 0:
+                record_copies(encoder, self._uploads(feeds))
+            _record_pass(encoder, self._dispatches[part.start : part.stop])
+            if part.stop == self._all.stop:
+                record_copies(encoder, self._downloads(kept))
 
         return self._gpu.encode(record)
 
