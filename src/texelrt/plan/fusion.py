@@ -16,6 +16,7 @@ from texelrt.plan.drafts import Draft, Use, Weight, as_columns, inverse_order, w
 from texelrt.plan.folding import Folder, foldable
 from texelrt.plan.outlining import Outliner, needs
 from texelrt.primitives.expr import Expr
+from texelrt.primitives.sorting import LastPlaces
 from texelrt.primitives.tensor import Attention, Contraction, Fed, Map, Primitive, Tensor
 from texelrt.primitives.walk import ancestors, reads, substitute
 from texelrt.sizes.index import Index, Var
@@ -57,16 +58,21 @@ class _Fuser:
         self.waiting = sorted((-tensor.serial, tensor) for tensor in self.uses)
         self.drafts: list[Draft] = []
         self.operands: set[Tensor] = set()
+        self.settled: set[tuple[Draft, Expr]] = set()
 
     def run(self) -> Fused:
         while self.waiting:
             _, tensor = heapq.heappop(self.waiting)
-            self._place(tensor, list(self.uses.pop(tensor)))
+            uses = list(self.uses.pop(tensor))
+            self.settled.update((use.draft, use.load) for use in uses)
+            self._place(tensor, uses)
         kernels = [draft.finish() for draft in reversed(self.drafts)]
         return Fused(kernels, self.operands, self.outliner.made)
 
     def _note(self, expr: Expr, within: Use) -> None:
         for use in within.uses_in(expr):
+            if (use.draft, use.load) in self.settled:
+                continue  # an index from data, which comes back with each view that it goes through
             tensor = use.load.data
             use.draft.reads.add(tensor)
             if tensor not in self.uses:
@@ -90,6 +96,9 @@ class _Fuser:
             self.operands.add(tensor)
 
     def _schedulable(self, tensor: Tensor, source: Primitive) -> Primitive:
+        if isinstance(source, LastPlaces):
+            self.outliner.made.add(tensor)
+            tensor.source = source = source.searched(tensor)
         attention = (
             find_attention(source) if self.merge and isinstance(source, Contraction) else None
         )

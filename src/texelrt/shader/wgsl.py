@@ -49,6 +49,7 @@ class _Writer:
         # A binding has one element type. It is the narrowest access, since a store to a part of a
         # vector may rewrite the whole.
         self.words = dict.fromkeys(shader.bindings, 4)
+        self.atomic = {value.data for value in walk(shader.body) if value.op == "atomic_max"}
         for value in walk(shader.body):
             if value.op in ("load", "store") and value.data in self.words:
                 self.words[value.data] = min(self.words[value.data], _moved(value))
@@ -60,7 +61,8 @@ class _Writer:
         yield f"@group(0) @binding(0) var<uniform> size: array<vec4<i32>, {vectors}>;"
         for at, memory in enumerate(shader.bindings, 1):
             access = "read_write" if memory.writable else "read"
-            array = f"array<{_type(vector_type('u32', self.words[memory]))}>"
+            element = _type(vector_type("u32", self.words[memory]))
+            array = f"array<{'atomic<u32>' if memory in self.atomic else element}>"
             yield f"@group(0) @binding({at}) var<storage, {access}> {memory.name}: {array};"
         for memory in shader.variables:
             if memory.space == "shared":
@@ -84,6 +86,8 @@ class _Writer:
                 yield f"{indent}for (var {name} = {start}; {name} < {stop}; {name} += {step}) {{"
             elif value.op == "store":
                 yield from (indent + line for line in self.store(value, *args))
+            elif value.op == "atomic_max":
+                yield f"{indent}atomicMax(&{value.data.name}[{args[0]}], {args[1]});"
             elif value.op == "barrier":
                 yield f"{indent}workgroupBarrier();"
             else:
