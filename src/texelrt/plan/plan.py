@@ -11,6 +11,7 @@ from texelrt.kernels.kernel import Kernel, Program, Target
 from texelrt.plan import work
 from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import Folder
+from texelrt.plan.images import ImageTarget
 from texelrt.plan.layout import lay_out
 from texelrt.plan.pieces import Cuts
 from texelrt.plan.saved import Recipe, SavedPrograms
@@ -60,9 +61,10 @@ def make_plan(
     """`outputs` are distinct, computed and not empty."""
     fused, outputs, cuts = fuse_to_fit(outputs, target, folder, merge)
     lay_out(fused, set(outputs), target, half)
-    steps = _steps(
-        fused.kernels, scope, target, cache if isinstance(target, ComputeTarget) else None
-    )
+    kernels = fused.kernels
+    if isinstance(target, ImageTarget):
+        kernels = target.with_images(kernels, set(outputs))
+    steps = _steps(kernels, scope, target, cache if isinstance(target, ComputeTarget) else None)
     tensors = dict.fromkeys(tensor for step in steps for tensor in step.tensors)
     inputs = [tensor for tensor in tensors if isinstance(tensor.source, Fed)]
     constants = [tensor for tensor in tensors if isinstance(tensor.source, Known)]

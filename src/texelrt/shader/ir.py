@@ -16,6 +16,8 @@ exist only to move data. The ops are:
 | `pack_half`; `unpack_half` | two f32; a u32, giving `f32x2` | |
 | `load`; `store` | index; index, value | a `Memory` |
 | `fetch`, which gives a whole texel | an i32 for each dimension | a `Memory` |
+| `store_texel` | x, y, z, a texel | a `Memory` |
+| `packed_dim`, a specialization constant | | a `Memory` |
 | `output`, which sets this fragment's texel; `discard` | a texel; | a `Memory`; |
 | `shuffle_xor` | a u32 | the lane mask |
 | `matrix_zero`; `matrix_multiply_add` | ; a, b, sum | |
@@ -51,6 +53,9 @@ class Memory:
     type: str
     length: int = 0
     writable: bool = True
+    # Of a 3D texture: the bits in a texel's component, and the value of its `packed_dim`.
+    bits: int = 32
+    packed: int | None = None
 
 
 class Value:
@@ -169,6 +174,8 @@ class Shader:
             access = "" if memory.writable else "readonly "
             length = "" if memory.space == "local" else f"[{memory.length or ''}]"
             lines.append(f"{access}{memory.space} {memory.type} {memory.name}{length};")
+            if memory.packed is not None:
+                lines[-1] += f" // {memory.bits} bits, specialized to packed_dim {memory.packed}"
         return "\n".join([*lines, "main() {", *_Printer().block(self.body, "  "), "}"])
 
     @cached_property

@@ -47,6 +47,8 @@ _EXTENDED = {
     "rsqrt": (32,), "min": (37, 39, 38), "max": (40, 42, 41), "unpack_half": (0, 0, 62),
 }  # fmt: skip
 _PACK_HALF = 58
+_IMAGE_FORMATS = {32: 30, 16: 31}  # Rgba32ui and Rgba16ui
+_THREE_DIMENSIONS, _LOD = 2, 0x2
 _LOOP_CONTROLS = {"": 0, "unrolled": 1, "rolled": 2}
 _CASTS = {
     ("f32", "i32"): Op.ConvertFToS,
@@ -249,6 +251,35 @@ class _Writer:
     def write_store(self, value: Value, *args: int) -> None:
         place = self.place(value.data, value.args[-1].type, *args[:-1])
         self.emit(Op.Store, place, args[-1], *self.access(value.data, _MAKE_AVAILABLE))
+
+    def image(self, memory: Memory) -> int:
+        """A storage image if it is written, and else a sampled one."""
+        module = self.module
+        use = (2, _IMAGE_FORMATS[memory.bits]) if memory.writable else (1, 0)
+        type = module.declare(Op.TypeImage, module.type("u32"), _THREE_DIMENSIONS, 0, 0, 0, *use)
+        if memory not in self.variables:
+            variable = self.variables[memory] = module.variable(Storage.UniformConstant, type)
+            module.decorate(variable, Decoration.DescriptorSet, 0)
+            module.decorate(variable, Decoration.Binding, self.shader.bindings.index(memory) + 1)
+            if memory.writable:
+                module.decorate(variable, Decoration.NonReadable)
+        return self.result(Op.Load, type, self.variables[memory])
+
+    def write_fetch(self, value: Value, *coordinates: int) -> int:
+        at, level = self.result(Op.CompositeConstruct, "i32x3", *coordinates), self.module.number(0)
+        return self.result(Op.ImageFetch, value.type, self.image(value.data), at, _LOD, level)
+
+    def write_store_texel(self, value: Value, *args: int) -> None:
+        at = self.result(Op.CompositeConstruct, "i32x3", *args[:3])
+        self.emit(Op.ImageWrite, self.image(value.data), at, args[3])
+
+    def write_packed_dim(self, value: Value) -> int:
+        """Its id is the image's binding. The pipeline gives its value, so the module has none."""
+        module = self.module
+        type, constant = module.type("i32"), module.new_id()
+        encode(module.globals, Op.SpecConstant, type, constant, 0)
+        module.decorate(constant, Decoration.SpecId, self.shader.bindings.index(value.data) + 1)
+        return constant
 
     def write_barrier(self, value: Value) -> None:
         scope = self.module.number(SCOPE_WORKGROUP)

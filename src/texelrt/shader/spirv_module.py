@@ -23,6 +23,7 @@ class Op(IntEnum):
     TypeInt = 21
     TypeFloat = 22
     TypeVector = 23
+    TypeImage = 25
     TypeArray = 28
     TypeRuntimeArray = 29
     TypeStruct = 30
@@ -32,6 +33,7 @@ class Op(IntEnum):
     ConstantFalse = 42
     Constant = 43
     ConstantComposite = 44
+    SpecConstant = 50
     Function = 54
     FunctionEnd = 56
     Variable = 59
@@ -42,6 +44,8 @@ class Op(IntEnum):
     MemberDecorate = 72
     CompositeConstruct = 80
     CompositeExtract = 81
+    ImageFetch = 95
+    ImageWrite = 99
     ConvertFToU = 109
     ConvertFToS = 110
     ConvertSToF = 111
@@ -107,18 +111,21 @@ class Capability(IntEnum):
 
 
 class Decoration(IntEnum):
+    SpecId = 1
     Block = 2
     ArrayStride = 6
     BuiltIn = 11
     Restrict = 19
     Aliased = 20
     NonWritable = 24
+    NonReadable = 25
     Binding = 33
     DescriptorSet = 34
     Offset = 35
 
 
 class Storage(IntEnum):
+    UniformConstant = 0
     Input = 1
     Uniform = 2
     Workgroup = 4

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from texelrt.backends.base import Executable, Options
 from texelrt.backends.memory import Arena, Pool, Weights
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
+from texelrt.backends.vulkan.images import ImageMemory
 from texelrt.backends.vulkan.pipelines import Compiler
 from texelrt.backends.vulkan.replay import Replay, Resources
 from texelrt.kernels.compute import ComputeTarget
-from texelrt.kernels.kernel import Target
+from texelrt.kernels.images import PACKED_DIMS
+from texelrt.kernels.kernel import Capabilities, Target
+from texelrt.plan.images import ImageTarget
 from texelrt.plan.plan import Plan
 
 
@@ -20,7 +25,7 @@ class VulkanEngine:
     def __init__(self, gpu: Gpu, options: Options) -> None:
         flags, stats = options.flags, options.stats
         capabilities = gpu.physical.capabilities.without(flags.disable)
-        self.target: Target = ComputeTarget(capabilities, options.half, not flags.shape_uniforms)
+        self.target: Target = _target(capabilities, gpu.physical.limits, options)
         self._gpu = gpu
         compiler = Compiler(gpu, options.cache)
         self._shaders = ShaderStore(options, compiler.compile, restore=compiler.restore)
@@ -42,6 +47,7 @@ class VulkanEngine:
             inputs=arena("direct" if gpu.maps_device_memory else "device"),
             staging=arena("staging"),
             readback=arena("readback"),
+            images=Arena(partial(ImageMemory, gpu, stats), block_bytes),
         )
 
     def load(self, plan: Plan) -> Executable:
@@ -57,3 +63,18 @@ class VulkanEngine:
             pipeline.destroy(self._gpu)
         self._weights.free()
         self._resources.free()
+
+
+def _target(capabilities: Capabilities, limits: Any, options: Options) -> Target:
+    flags = options.flags
+    settings = options.half, not flags.shape_uniforms
+    if flags.storage != "texture":
+        return ComputeTarget(capabilities, *settings)
+    bindings = min(capabilities.bindings, limits.maxPerStageDescriptorSampledImages)
+    edge = limits.maxImageDimension3D
+    return ImageTarget(
+        replace(capabilities, bindings=bindings),
+        *settings,
+        packed=None if flags.packed_dim == "auto" else PACKED_DIMS.index(flags.packed_dim),
+        longest_edge=min(edge, flags.max_texture_size or edge),
+    )

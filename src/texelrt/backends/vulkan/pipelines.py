@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from typing import Any
 
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import Buffer, Gpu
+from texelrt.backends.vulkan.images import Image
 from texelrt.cache import DiskCache, code_digest
 from texelrt.errors import DeviceError
 from texelrt.shader import spirv
-from texelrt.shader.ir import Shader
+from texelrt.shader.ir import Memory, Shader
 
 _UNIFORM, _STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+_SAMPLED, _IMAGE = vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE, vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE
 _REQUIRE_FULL_SUBGROUPS = 0x2  # the package has no value for this flag
 Range = tuple[Buffer, int, int]  # a buffer, an offset and a size
 
@@ -24,6 +27,7 @@ class Pipeline:
     handle: Any
     layout: Any
     set_layout: Any
+    kinds: Sequence[int]  # of its descriptors
 
     def destroy(self, gpu: Gpu) -> None:
         lib.vkDestroyPipeline(gpu.handle, self.handle, NULL)
@@ -88,9 +92,12 @@ def _data(gpu: Gpu, made: Any) -> bytes:
     return b"" if failed else bytes(ffi.buffer(data, size[0]))
 
 
-def _layouts(gpu: Gpu, shader: Shader) -> tuple[Any, Any]:
+def _kind(memory: Memory) -> int:
+    return int(_STORAGE if memory.space == "buffer" else _IMAGE if memory.writable else _SAMPLED)
+
+
+def _layouts(gpu: Gpu, kinds: Sequence[int]) -> tuple[Any, Any]:
     new = Structs()
-    kinds = [_UNIFORM] + [_STORAGE] * len(shader.bindings)
     bindings = [(at, kind, 1, vk.VK_SHADER_STAGE_COMPUTE_BIT) for at, kind in enumerate(kinds)]
     info = new(
         "VkDescriptorSetLayoutCreateInfo",
@@ -112,13 +119,14 @@ def _pipeline(gpu: Gpu, shader: Shader, code: bytes, made: Any) -> Pipeline:
         "VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code)
     )
     module, handle = create("ShaderModule", gpu.handle, info), ffi.new("VkPipeline*")
-    layout, set_layout = _layouts(gpu, shader)
+    kinds = [_UNIFORM, *map(_kind, shader.bindings)]
+    layout, set_layout = _layouts(gpu, kinds)
     info = new(
         "VkComputePipelineCreateInfo", stage=_stage(new, gpu, shader, module)[0], layout=layout
     )
     result = lib.vkCreateComputePipelines(gpu.handle, made, 1, info, NULL, handle)
     lib.vkDestroyShaderModule(gpu.handle, module, NULL)
-    pipeline = Pipeline(handle[0], layout, set_layout)
+    pipeline = Pipeline(handle[0], layout, set_layout, kinds)
     if result < 0:
         pipeline.destroy(gpu)
     check(result, "vkCreateComputePipelines")
@@ -132,6 +140,16 @@ def _stage(new: Structs, gpu: Gpu, shader: Shader, module: Any) -> Any:
         module=module,
         pName=new.array("char", b"main"),
     )
+    packed = {at: m.packed for at, m in enumerate(shader.bindings, 1) if m.packed is not None}
+    if packed:
+        entries = [(binding, 4 * at, 4) for at, binding in enumerate(packed)]
+        stage.pSpecializationInfo = new(
+            "VkSpecializationInfo",
+            mapEntryCount=len(packed),
+            pMapEntries=new.array("VkSpecializationMapEntry", entries),
+            dataSize=4 * len(packed),
+            pData=new.array("uint32_t", list(packed.values())),
+        )
     if shader.subgroup:
         stage.flags = _REQUIRE_FULL_SUBGROUPS
         if gpu.physical.sets_subgroup_size:
@@ -145,10 +163,13 @@ def _stage(new: Structs, gpu: Gpu, shader: Shader, module: Any) -> Any:
 class DescriptorSets:
     """One set for each of a plan's steps."""
 
-    def __init__(self, gpu: Gpu, pipelines: Sequence[Pipeline], buffers: int) -> None:
-        self._gpu, new, count = gpu, Structs(), len(pipelines)
-        sizes = new.array("VkDescriptorPoolSize", [(_UNIFORM, count), (_STORAGE, buffers)])
-        info = new("VkDescriptorPoolCreateInfo", maxSets=count, poolSizeCount=2, pPoolSizes=sizes)
+    def __init__(self, gpu: Gpu, pipelines: Sequence[Pipeline]) -> None:
+        self._gpu, self._pipelines, new, count = gpu, pipelines, Structs(), len(pipelines)
+        kinds = Counter(kind for pipeline in pipelines for kind in pipeline.kinds)
+        sizes = new.array("VkDescriptorPoolSize", list(kinds.items()))
+        info = new(
+            "VkDescriptorPoolCreateInfo", maxSets=count, poolSizeCount=len(kinds), pPoolSizes=sizes
+        )
         self._pool = create("DescriptorPool", gpu.handle, info)
         layouts = new.array(
             "VkDescriptorSetLayout", [pipeline.set_layout for pipeline in pipelines]
@@ -162,15 +183,17 @@ class DescriptorSets:
         self.sets = ffi.new("VkDescriptorSet[]", count)
         check(lib.vkAllocateDescriptorSets(gpu.handle, info, self.sets), "vkAllocateDescriptorSets")
 
-    def write(self, ranges: Sequence[Sequence[Range]]) -> None:
-        """Points each set at its uniform block and then its buffers."""
-        flat = [(buffer.handle, offset, size) for step in ranges for buffer, offset, size in step]
-        infos, writes, at = ffi.new("VkDescriptorBufferInfo[]", flat), [], 0
-        kind = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
-        for handle, step in zip(self.sets, ranges, strict=True):
-            writes.append((kind, NULL, handle, 0, 0, 1, _UNIFORM, NULL, infos + at))
-            writes.append((kind, NULL, handle, 1, 0, len(step) - 1, _STORAGE, NULL, infos + at + 1))
-            at += len(step)
+    def write(self, bound: Sequence[Sequence[Range | Image]]) -> None:
+        """Points each set at its uniform block, and then its buffers and images."""
+        new, writes, write = Structs(), [], vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
+        for handle, pipeline, step in zip(self.sets, self._pipelines, bound, strict=True):
+            for binding, (kind, what) in enumerate(zip(pipeline.kinds, step, strict=True)):
+                if isinstance(what, Image):
+                    view = (NULL, what.view, vk.VK_IMAGE_LAYOUT_GENERAL)
+                    infos = new.array("VkDescriptorImageInfo", [view]), NULL
+                else:
+                    infos = NULL, new.array("VkDescriptorBufferInfo", [(what[0].handle, *what[1:])])
+                writes.append((write, NULL, handle, binding, 0, 1, kind, *infos))
         array = ffi.new("VkWriteDescriptorSet[]", writes)
         lib.vkUpdateDescriptorSets(self._gpu.handle, len(writes), array, 0, NULL)
 

@@ -14,6 +14,7 @@ from texelrt.backends.buffers import Numbers, Parameters, failure, fixed_grid, w
 from texelrt.backends.memory import Arena, BufferArray, Pool
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, HOST, Buffer, Copy, Queue
+from texelrt.backends.vulkan.images import Image, ImageMemory, Images
 from texelrt.backends.vulkan.pipelines import DescriptorSets, Pipeline, Range
 from texelrt.errors import DeviceError
 from texelrt.plan import memory
@@ -37,6 +38,7 @@ class Resources:
     inputs: Arena[Buffer]
     staging: Arena[Buffer]
     readback: Arena[Buffer]
+    images: Arena[ImageMemory]
 
     @property
     def generation(self) -> int:
@@ -45,11 +47,13 @@ class Resources:
             + self.inputs.generation
             + self.staging.generation
             + self.readback.generation
+            + self.images.generation
         )
 
     def free(self) -> None:
         for part in (self.pool, self.working, self.inputs, self.staging, self.readback):
             part.free()
+        self.images.free()
         self.queue.close()
 
 
@@ -59,7 +63,9 @@ class Replay:
     ) -> None:
         self._plan, self._pipelines, self._shared = plan, pipelines, shared
         self._queue, self._gpu = shared.queue, shared.queue.gpu
-        self._companions = memory.companions(plan)
+        companions = memory.companions(plan)
+        self._images = Images(self._gpu, plan, companions)
+        self._companions = {t: c for t, c in companions.items() if t not in self._images.companions}
         tensors = [*plan.inputs, *self._companions]
         self._parameters = Parameters(plan, tensors, self._gpu.physical.capabilities.binding_bytes)
         self._room = [0] * len(tensors)
@@ -70,8 +76,7 @@ class Replay:
         self._checked = [step for step in plan.steps if step.program.errors]
         self._buffers: list[Buffer] = []
         self._main, self._upload, self._download = (self._queue.allocate() for _ in range(3))
-        bindings = sum(len(step.program.tensors) for step in plan.steps)
-        self._sets = DescriptorSets(self._gpu, pipelines, bindings)
+        self._sets = DescriptorSets(self._gpu, pipelines)
 
     def run(
         self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
@@ -98,7 +103,7 @@ class Replay:
         numbers = self._numbers = self._parameters.evaluate(symbols)
         if not self._buffers:
             self._allocate()
-        outgrown = any(map(int.__gt__, numbers.sizes, self._room))
+        outgrown = self._images.grow(symbols) | any(map(int.__gt__, numbers.sizes, self._room))
         if outgrown or self._generation != self._shared.generation:
             self._generation = -1
             self._room = self._parameters.grown(self._room, numbers)
@@ -136,13 +141,15 @@ class Replay:
         self._ranges |= {
             t: _range(shared.inputs, p) for t, p in zip(plan.inputs, self._inputs, strict=True)
         }
+        self._working |= self._images.arrange(shared.images)
         self._sets.write([self._bindings(at) for at in range(len(plan.steps))])
 
-    def _bindings(self, at: int) -> list[Range]:
+    def _bindings(self, at: int) -> list[Range | Image]:
         step = self._plan.steps[at]
         size = memory.aligned(4 * len(step.program.uniforms) or 4)
-        return [(self._buffers[0], self._parameters.uniforms[at], size)] + [
-            self._ranges[tensor]
+        uniforms: list[Range | Image] = [(self._buffers[0], self._parameters.uniforms[at], size)]
+        return uniforms + [
+            (self._images.made.get(tensor) or self._ranges[tensor])
             if tensor
             else (self._buffers[1], ALIGNMENT * self._checked.index(step), 16)
             for tensor in step.program.tensors
@@ -160,6 +167,7 @@ class Replay:
         for at, (step, pipeline) in enumerate(zip(self._plan.steps, self._pipelines, strict=True)):
             if waits[at] or timestamps:
                 queue.barrier(commands, (COMPUTE,), (COMPUTE,))
+            self._images.take_over(commands, step)
             lib.vkCmdBindPipeline(commands, _BIND_POINT, pipeline.handle)
             lib.vkCmdBindDescriptorSets(
                 commands, _BIND_POINT, pipeline.layout, 0, 1, self._sets.sets + at, 0, NULL
@@ -271,6 +279,7 @@ class Replay:
     def close(self) -> None:
         self._queue.release([self._main, self._upload, self._download])
         self._sets.destroy()
+        self._images.destroy()
         for buffer in self._buffers:
             buffer.free()
 

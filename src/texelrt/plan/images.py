@@ -1,0 +1,107 @@
+"""Moves a plan's tensors into images, and adds the copies between buffers and images.
+
+Weights, outputs and whatever does not fit an image stay in buffers. An invocation must write whole
+texels, which a kernel that shares work among invocations cannot: its result is copied afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from texelrt.kernels import images, rows, scalars
+from texelrt.kernels.compute import ComputeTarget
+from texelrt.kernels.images import Texels
+from texelrt.kernels.kernel import Capabilities, Kernel, Program, axes_in_memory, moving
+from texelrt.primitives import types
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.tensor import Fed, Map, Tensor
+from texelrt.primitives.walk import Rewriter
+from texelrt.sizes.index import Index, Var
+from texelrt.sizes.size import same
+
+
+class ImageTarget(ComputeTarget):
+    """`packed` is the packed dimension of every image, or None to choose it for each."""
+
+    def __init__(
+        self, capabilities: Capabilities, *settings: Any, packed: int | None, longest_edge: int
+    ) -> None:
+        super().__init__(capabilities, *settings)
+        self.packed, self.longest_edge = packed, longest_edge
+
+    def schedule(self, kernel: Kernel, words: str, *choice: Any, **named: Any) -> list[Program]:
+        if isinstance(kernel.out.storage, Texels):
+            return [images.schedule(kernel, self.capabilities).finish(f"{words}_texels")]
+        return super().schedule(kernel, words, *choice, **named)
+
+    def with_images(self, kernels: Sequence[Kernel], outputs: Collection[Tensor]) -> list[Kernel]:
+        result: list[Kernel] = []
+        fed = dict.fromkeys(t for k in kernels for t in k.reads if isinstance(t.source, Fed))
+        copies: dict[Tensor, Tensor] = {}
+        for tensor in fed:
+            if texels := self._texels(tensor):
+                copies[tensor] = _twin(tensor, texels)
+                result.append(_copy(tensor, copies[tensor]))
+        for kernel in (_reading(kernel, copies) for kernel in kernels):
+            out = kernel.out
+            texels = None if out in outputs else self._texels(out)
+            if texels and not self._is_plain(kernel):
+                buffer = _twin(out, out.storage)
+                result += [replace(kernel, out=buffer), _copy(buffer, out)]
+            else:
+                result.append(kernel)
+            out.storage = texels or out.storage
+        return result
+
+    def _is_plain(self, kernel: Kernel) -> bool:
+        return kernel.core is None and not rows.suits(kernel, self.capabilities)
+
+    def _texels(self, tensor: Tensor) -> Texels | None:
+        """Under guards, so that a shape that outgrows the limits gets another plan."""
+        if tensor.rank > images.MOST_RANK or scalars.is_wide(tensor.type):
+            return None
+        bits = 16 if tensor.storage.dtype == types.FLOAT16 else 32
+        for packed in _by_preference(tensor) if self.packed is None else [self.packed]:
+            texels = Texels(bits, packed)
+            if all(edge <= self.longest_edge for edge in images.extents(tensor.shape, packed)):
+                if texels.bytes(tensor) <= self.capabilities.binding_bytes:
+                    return texels
+        return None
+
+
+def _by_preference(tensor: Tensor) -> list[int]:
+    """Kernels were laid out to run along a tensor's innermost axis, so a texel should too."""
+    axes = [axis for axis in reversed(axes_in_memory(tensor)) if not same(tensor.shape[axis], 1)]
+    dims = [tensor.rank - 1 - axis for axis in axes]
+    return [dim for dim in dict.fromkeys([*dims, 0, 1, 2]) if dim < 3]
+
+
+def _twin(tensor: Tensor, storage: Any) -> Tensor:
+    """The same values in other memory."""
+    variables = tuple(map(Var, tensor.shape))
+    value = tensor[list(map(Index.of, variables))]
+    twin = Tensor(tensor.shape, tensor.dtype, Map(variables, (value,)))
+    twin.order, twin.storage = tensor.order, storage
+    return twin
+
+
+def _copy(source: Tensor, out: Tensor) -> Kernel:
+    variables = tuple(map(Var, out.shape))
+    position = tuple(map(Index.of, variables))
+    return Kernel(out, moving(variables), position, source[position])
+
+
+def _reading(kernel: Kernel, copies: dict[Tensor, Tensor]) -> Kernel:
+    """The kernel, with its loads of each tensor turned to that tensor's copy."""
+
+    def turned(expr: Expr) -> Expr | None:
+        is_copied = expr.op == "load" and expr.data in copies
+        return copies[expr.data][expr.indices] if is_copied else None
+
+    if copies.keys().isdisjoint(kernel.reads):
+        return kernel
+    rewrite, core = Rewriter(replace=turned), kernel.core
+    core = core and replace(core, exprs=tuple(map(rewrite, core.exprs)))
+    return replace(kernel, value=rewrite(kernel.value), core=core)
