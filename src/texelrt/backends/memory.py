@@ -19,27 +19,31 @@ from texelrt.primitives.types import Array, DType
 _WEIGHT_BLOCK = 2**26  # also about what is staged at once
 
 
-class Block(Protocol):
+class Allocation(Protocol):
+    size: int
+
+    def free(self) -> None: ...
+
+
+class Block(Allocation, Protocol):
     """A back end's buffer."""
 
-    size: int
     bytes: Array  # if the host can reach them
 
     def read(self, offset: int, size: int) -> Array:
         """A copy of some bytes. It needs no open session."""
 
-    def free(self) -> None: ...
-
 
 Buffer = TypeVar("Buffer", bound=Block)
+Held = TypeVar("Held", bound=Allocation)
 
 
-class Arena(Generic[Buffer]):
+class Arena(Generic[Held]):
     """Blocks that grow to the most that any plan has needed. Growing loses their contents."""
 
-    def __init__(self, allocate: Callable[[int], Buffer], block_bytes: int) -> None:
+    def __init__(self, allocate: Callable[[int], Held], block_bytes: int) -> None:
         self._allocate, self._block_bytes = allocate, block_bytes
-        self.blocks: list[Buffer] = []
+        self.blocks: list[Held] = []
         self.generation = 0  # recordings from an earlier one point at freed memory
 
     def reserve(self, sizes: Sequence[int]) -> None:
