@@ -27,6 +27,15 @@ from texelrt.sizes.index import Index
 from texelrt.sizes.size import ceil_div
 
 _LOWEST = -3.4028234663852886e38
+# Workers down and across, and units of keys: first for a single query, and then for any number.
+_ON_MATRIX_UNITS = (
+    [(1, 4, 4), (1, 2, 4)],
+    [(4, 1, 2), (2, 2, 2), (2, 1, 2), (8, 1, 2), (4, 2, 2), (4, 2, 4), (2, 2, 4), (1, 1, 2)],
+)
+_IN_REGISTERS = (
+    [(2, 16, 16), (4, 8, 8)],
+    [(16, 8, 8), (8, 8, 8), (8, 4, 4), (16, 4, 8), (8, 16, 16), (4, 4, 4), (2, 4, 4)],
+)
 
 
 @dataclass(frozen=True)
@@ -80,53 +89,24 @@ class _Tiles:
 def candidates(source: Attention, capabilities: Capabilities, units: Units) -> list[Blocking]:
     """Every blocking that fits, best first. The margin is for a team's exchange."""
     fitting = []
-    for blocking in _blockings(units):
+    for blocking in _blockings(units, source.variables[-2].extent == 1):
         threads = units.threads(blocking.split)
         each = blocking.keys * blocking.queries // threads
         if threads > capabilities.invocations or threads < blocking.queries:
             continue
-        if each < units.tile(4, 8).width or blocking.keys % units.shape[2]:
+        if each < units.width or blocking.keys % units.shape[2]:
             continue
         if 16 * _Tiles(source, units, blocking).size + 4 * threads <= capabilities.shared_bytes:
             fitting.append(blocking)
     return fitting
 
 
-def _blockings(units: Units) -> Iterator[Blocking]:
+def _blockings(units: Units, one_query: bool) -> Iterator[Blocking]:
+    """A decoder's single query wants many keys at a time instead."""
     m, n, _ = units.shape
-    if units.subgroup:
-        choices = [
-            (4, 1, 2),
-            (8, 1, 2),
-            (4, 2, 2),
-            (8, 2, 2),
-            (4, 1, 4),
-            (4, 2, 4),
-            (8, 2, 4),
-            (4, 4, 4),
-            (2, 2, 4),
-            (2, 2, 2),
-            (2, 1, 2),
-            (1, 4, 4),
-            (1, 2, 4),
-            (1, 1, 2),
-        ]
-        for down, across, wide in choices:
-            yield Blocking(down * m, wide * n, Split(down, across))
-    else:
-        choices = [
-            (8, 8, 1),
-            (16, 8, 1),
-            (16, 4, 2),
-            (8, 4, 2),
-            (8, 16, 1),
-            (8, 4, 1),
-            (4, 8, 1),
-            (4, 4, 1),
-            (2, 4, 1),
-        ]
-        for down, across, wide in choices:
-            yield Blocking(down * m, across * wide * n, Split(down, across))
+    first, rest = _ON_MATRIX_UNITS if units.subgroup else _IN_REGISTERS
+    for down, across, wide in first * one_query + rest:
+        yield Blocking(down * m, wide * n, Split(down, across))
 
 
 def schedule(

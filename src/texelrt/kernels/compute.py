@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
+
 import numpy as np
 
 from texelrt.kernels import attention, maps, products, rows, tilings
@@ -12,7 +15,7 @@ from texelrt.kernels.sums import Units
 from texelrt.primitives import types
 from texelrt.primitives.tensor import Attention, Contraction, Known, Tensor
 from texelrt.sizes.index import Index
-from texelrt.sizes.size import is_multiple
+from texelrt.sizes.size import hint, is_multiple
 
 Choice = products.Tiling | attention.Blocking
 
@@ -24,6 +27,8 @@ class ComputeTarget:
         self.capabilities = capabilities
         self.half = half
         self.literal_sizes = literal_sizes
+        self.winners: dict[str, str] = {}  # what tuning chose, by `tuning_key`
+        self.trial: int | None = None  # while tuning: which of its choices every kernel takes
 
     def _units(self, dtype: types.DType) -> Units:
         return Units.best(self.capabilities, self.half or dtype == types.FLOAT16)
@@ -63,16 +68,31 @@ class ComputeTarget:
         units = self._units(kernel.core_dtype)
         if isinstance(kernel.core, Attention):
             return [*attention.candidates(kernel.core, self.capabilities, units)]
-        return [
-            *tilings.candidates(Product(kernel.core, kernel.variables), self.capabilities, units)
-        ]
+        product = Product(kernel.core, kernel.variables)
+        return [*tilings.candidates(kernel, product, self.capabilities, units)]
+
+    def choose(self, kernel: Kernel) -> Choice:
+        choices = self.choices(kernel)
+        if self.trial is not None:
+            return choices[min(self.trial, len(choices) - 1)]
+        winner = self.winners.get(self.tuning_key(kernel)) if self.winners else None
+        return next((x for x in choices if winner and str(x) == winner), choices[0])
+
+    def tuning_key(self, kernel: Kernel) -> str:
+        """Equal for kernels that do the same work at sizes of the same magnitude."""
+        assert kernel.core is not None
+        extents = [hint(variable.extent) for variable in (*kernel.variables, *kernel.core.loops)]
+        rows = len(kernel.variables) - 1
+        classes = list(map(tilings.size_class, [math.prod(extents[:rows]), *extents[rows:]]))
+        text = f"{kernel.describe().lines} {classes} {self._units(kernel.core_dtype)}"
+        return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     def schedule(self, kernel: Kernel, words: str, choice: Choice | None = None) -> list[Program]:
         if kernel.core is None:
             if rows.suits(kernel, self.capabilities):
                 return [rows.schedule(kernel, self.capabilities).finish(f"{words}_rows")]
             return [maps.schedule(kernel, self.capabilities, self.literal_sizes).finish(words)]
-        units, choice = self._units(kernel.core_dtype), choice or self.choices(kernel)[0]
+        units, choice = self._units(kernel.core_dtype), choice or self.choose(kernel)
         if isinstance(choice, attention.Blocking):
             context = attention.schedule(kernel, self.capabilities, units, choice)
         else:

@@ -42,11 +42,16 @@ class Units:
             return Units(capabilities.matrix, capabilities.subgroup)
         return Units()
 
+    @property
+    def width(self) -> int:
+        """The values in 16 bytes of an operand's tile."""
+        return 8 if self.subgroup else 4
+
     def threads(self, split: Split) -> int:
         return split.workers * (self.subgroup or 1)
 
     def tile(self, rows: int, depth: int, along_depth: bool = True) -> Tile:
-        return Tile(rows, depth, 8 if self.subgroup else 4, along_depth, dealt=not self.subgroup)
+        return Tile(rows, depth, self.width, along_depth, dealt=not self.subgroup)
 
     def sums(self, context: Context, memory: Memory, rows: int, columns: int, split: Split) -> Sums:
         kind = _MatrixSums if self.subgroup else _RegisterSums

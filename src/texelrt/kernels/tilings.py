@@ -5,83 +5,33 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from texelrt.kernels.kernel import Capabilities
+import numpy as np
+
+from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.products import Product, Tiling
 from texelrt.kernels.sums import Split, Units
+from texelrt.primitives.types import Array
+from texelrt.primitives.walk import nodes
 from texelrt.sizes.size import Dim, hint
 
 # A size that changes from run to run gets one tiling for each of these ranges.
 _RANGES = (64, 1024, 16384)
+_CORE_REGISTERS = 65536
 
 
-def typical(dim: Dim) -> int:
-    """The example value, under a guard that others are of its magnitude."""
-    for edge in _RANGES:
-        if dim <= edge:
-            break
-    return hint(dim)
-
-
-def candidates(product: Product, capabilities: Capabilities, units: Units) -> list[Tiling]:
-    """Every tiling that fits the device, the likeliest to be fastest first."""
-    sizes = [typical(axis.extent) for axis in (product.rows, product.columns, product.depth)]
-    batch = hint(product.batch.extent)
-    fitting = [t for t in _fitting(capabilities, units) if _is_useful(t, units, *sizes)]
-    return sorted(fitting, key=lambda t: _cost(t, units, capabilities, batch, *sizes))
-
-
-@functools.cache
-def _fitting(capabilities: Capabilities, units: Units) -> list[Tiling]:
-    return list(_enumerate(capabilities, units))
-
-
-def _enumerate(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
-    m, n, k = units.shape
-    splits, shares = _ON_MATRIX_UNITS if units.subgroup else _IN_REGISTERS
-    for split, (down, across), steps in itertools.product(splits, shares, (1, 2, 4, 8)):
-        threads = units.threads(split)
-        tiling = Tiling(
-            split.rows * down * m, split.columns * across * n, split.depth * steps * k, split
-        )
-        loads = (tiling.rows + tiling.columns) * tiling.depth / units.tile(4, 8).width / threads
-        if (
-            threads > capabilities.invocations
-            or loads > 10
-            or threads * _registers(tiling, units) > 65536
-        ):
-            continue
-        # A CPU's compiler takes seconds over a long kernel, and gains nothing from it.
-        if capabilities.emulated and (down * across * steps > 4 or loads > 4 or split.depth > 1):
-            continue
-        if _shared_bytes(tiling, units) <= capabilities.shared_bytes:
-            yield tiling
-
-
-def _splits(text: str) -> list[Split]:
-    return [Split(*map(int, split.split("x"))) for split in text.split()]
+def _splits(*texts: str) -> list[Split]:
+    return [Split(*map(int, split.split("x"))) for text in texts for split in text.split()]
 
 
 # The splits, and how many units down and across a worker may take.
 _ON_MATRIX_UNITS = (
     _splits(
-        "1x1x1 2x2x1 4x1x1 1x4x1 2x4x1 4x2x1 4x4x1 1x8x1 1x1x4 1x2x2 2x1x2 2x2x2 1x2x4 1x4x2 2x1x4 1x1x8 2x4x2 2x2x4 1x2x8 1x1x16"
+        "1x1x1 2x2x1 4x1x1 1x4x1 2x4x1 4x2x1 4x4x1 1x8x1",
+        "1x2x2 2x1x2 2x2x2 1x4x2 2x4x2 1x1x4 1x2x4 2x1x4 2x2x4 1x1x8 1x2x8 1x1x16",
     ),
-    [
-        (1, 1),
-        (1, 2),
-        (2, 1),
-        (2, 2),
-        (2, 3),
-        (3, 2),
-        (2, 4),
-        (4, 2),
-        (3, 3),
-        (3, 4),
-        (4, 3),
-        (4, 4),
-        (4, 1),
-    ],
+    [(1, 1), (1, 2), (2, 1), (4, 1), *itertools.product((2, 3, 4), repeat=2)],
 )
 _IN_REGISTERS = (
     _splits("16x16x1 16x8x1 8x16x1 8x8x1 32x4x1 8x8x2 8x16x2 8x8x4 4x8x4 4x8x8 4x4x8 4x4x16"),
@@ -89,61 +39,151 @@ _IN_REGISTERS = (
 )
 
 
+class _Costs(NamedTuple):
+    """What each kind of work adds to a time. Only the ranking that they give has a meaning."""
+
+    thousand_products: float
+    vector_loaded: float
+    short_line: float  # more for a vector whose line is less than 128 bytes
+    window: float  # more for a vector whose address has a border test
+    vector_reread: float  # from shared memory
+    partial_sum: float
+    epilogue_node: float
+    residual: float  # for each result
+
+
+class _Model(NamedTuple):
+    """A core is limited by its throughput, or by how long one workgroup takes on its own."""
+
+    busy: _Costs
+    alone: _Costs
+    start: float
+    step: float
+    strip: float
+    strip_with_residual: float
+
+
+# Fitted to about 3,500 timed tilings of the benchmarks' products on an H100.
+_MATRIX_MODEL = _Model(
+    _Costs(0.018, 0.31, 0.13, 0, 0.071, 0.36, 0.00096, 0.022),
+    _Costs(0.079, 0.057, 0, 0.043, 0.012, 2.4, 0.067, 0),
+    *(110, 500, 63, 6800),
+)
+_REGISTER_MODEL = _Model(
+    _Costs(0.23, 0.027, 0.16, 0, 0.1, 0.016, 0.0014, 0.047),
+    _Costs(43, 2.1, 0, 0.14, 0.064, 1.4, 0.22, 0),
+    *(3400, 150, 62, 150),
+)
+
+
+def size_class(dim: Dim) -> int:
+    """Which range a size is in, under a guard."""
+    return next((at for at, edge in enumerate(_RANGES) if dim <= edge), len(_RANGES))
+
+
+def candidates(
+    kernel: Kernel, product: Product, capabilities: Capabilities, units: Units
+) -> list[Tiling]:
+    """The tilings that fit the device and the product, the likeliest to be fastest first."""
+    tilings, table = _fitting(capabilities, units)
+    extents = [axis.extent for axis in (product.rows, product.columns, product.depth)]
+    for extent in extents:
+        size_class(extent)
+    sizes = np.array(list(map(hint, extents)))
+    times = _times(kernel, product, sizes, table, capabilities, units)
+    # Tiles that are mostly padding come last, but a small device may have no others.
+    padded = (table[:, :3] >= np.maximum(2 * sizes, 17 if units.subgroup else 33)).any(axis=1)
+    order = np.lexsort((times, padded))[: max(1, int((~padded).sum()))]
+    return [tilings[at] for at in order.tolist()]
+
+
+@functools.cache
+def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Array]:
+    """The tilings, and a row of numbers for each."""
+    tilings, rows = [], []
+    for tiling in _all_tilings(capabilities, units):
+        split, threads = tiling.split, units.threads(tiling.split)
+        vectors = (tiling.rows + tiling.columns) * tiling.depth / units.width
+        registers = 1.25 * tiling.rows * tiling.columns * split.depth + 6 * vectors + 32 * threads
+        if (
+            threads > capabilities.invocations
+            or vectors > (4 if capabilities.emulated else 10) * threads
+        ):
+            continue
+        # NVIDIA's Vulkan driver gives a whole core only the shared memory of one workgroup.
+        resident = min(
+            capabilities.shared_bytes // _shared_bytes(tiling, units), _CORE_REGISTERS // registers
+        )
+        if resident:
+            tilings.append(tiling)
+            rows.append(
+                (
+                    tiling.rows,
+                    tiling.columns,
+                    tiling.depth,
+                    split.rows,
+                    split.columns,
+                    split.depth,
+                    threads,
+                    resident,
+                )
+            )
+    return tilings, np.array(rows)
+
+
+def _all_tilings(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
+    m, n, k = units.shape
+    splits, shares = _ON_MATRIX_UNITS if units.subgroup else _IN_REGISTERS
+    for split, (down, across), steps in itertools.product(splits, shares, (1, 2, 4, 8)):
+        # A CPU's compiler takes seconds over a long kernel, and gains nothing from it.
+        if not (capabilities.emulated and (down * across * steps > 4 or split.depth > 1)):
+            yield Tiling(
+                split.rows * down * m, split.columns * across * n, split.depth * steps * k, split
+            )
+
+
 def _shared_bytes(tiling: Tiling, units: Units) -> int:
     """Whichever way the operands' vectors run."""
+    depth, width = tiling.depth, units.width
     operands = sum(
-        max(units.tile(rows, tiling.depth, along).size for along in (True, False))
+        max(rows * (depth // width | 1), depth * (rows // width | 1))
         for rows in (tiling.rows, tiling.columns)
     )
     return 16 * max(operands, tiling.strip(units).size * tiling.split.depth)
 
 
-def _registers(tiling: Tiling, units: Units) -> float:
-    """About how many an invocation needs: its sums, what it has fetched, and a rest."""
-    fetched = (tiling.rows + tiling.columns) * tiling.depth * 4 / units.tile(4, 8).width
-    sums = tiling.rows * tiling.columns * tiling.split.depth
-    return (1.25 * sums + 1.5 * fetched) / units.threads(tiling.split) + 32
-
-
-def _is_useful(tiling: Tiling, units: Units, rows: int, columns: int, depth: int) -> bool:
-    least = 16 * (1 if units.subgroup else 2)
-    return (
-        tiling.rows < max(2 * rows, least + 1)
-        and tiling.columns < max(2 * columns, least + 1)
-        and tiling.depth < max(2 * depth, least + 1)
-    )
-
-
-def _cost(
-    tiling: Tiling,
-    units: Units,
+def _times(
+    kernel: Kernel,
+    product: Product,
+    sizes: Array,
+    table: Array,
     capabilities: Capabilities,
-    batch: int,
-    rows: int,
-    columns: int,
-    depth: int,
-) -> float:
-    """A rough time, in cycles of one of the device's cores."""
-    groups = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-    steps = -(-depth // tiling.depth)
-    split, area = tiling.split, tiling.rows * tiling.columns
-    size = 2 if units.subgroup else 4
-    loaded = (tiling.rows + tiling.columns) * tiling.depth * size
-    reread = (tiling.rows * split.columns + tiling.columns * split.rows) * tiling.depth * size
-    arithmetic = area * tiling.depth / (1400 if units.subgroup else 100)
-    busy = max(arithmetic, loaded / 28, (loaded + reread / (1 if units.subgroup else 6)) / 128)
-    waves = -(-groups // capabilities.parallelism)
-    threads = units.threads(split)
-    resident = min(
-        waves,
-        max(
-            1,
-            min(
-                65536 // (threads * _registers(tiling, units)),
-                capabilities.shared_bytes // _shared_bytes(tiling, units),
-            ),
-        ),
+    units: Units,
+) -> Array:
+    rows, columns, depth, down, across, parts, threads, resident = table.T
+    tiles_down, tiles_across, steps = np.ceil(sizes / table[:, :3]).T
+    groups = np.ceil(
+        hint(product.batch.extent) * tiles_down * tiles_across / capabilities.parallelism
     )
-    latency = 700 + busy * max(1, 128 / threads)
-    finish = area * split.depth / 16
-    return waves * (steps * max(busy, latency / resident) + max(finish, (800 + finish) / resident))
+    epilogue = nodes([kernel.value])
+    residual = any(x.op == "load" and x.free >= set(kernel.variables) for x in epilogue)
+    vectors, area = steps * (rows + columns) * depth / units.width, rows * columns
+    work = np.array(
+        [
+            steps * area * depth / 1000,
+            vectors,
+            vectors * np.maximum(0, 8 * units.width / depth - 1),
+            vectors * (len(product.depth.variables) > 1),
+            steps * (rows * across + columns * down) * depth / units.width,
+            area * parts,
+            area * max(8, len(epilogue)),
+            area * residual,
+        ]
+    )
+    model = _MATRIX_MODEL if units.subgroup else _REGISTER_MODEL
+    strips = rows / (down * units.shape[0])
+    alone = model.start + steps * model.step + np.dot(model.alone, work) * 32 / threads
+    alone += strips * (model.strip + residual * model.strip_with_residual)
+    return np.asarray(
+        np.hypot(groups * np.dot(model.busy, work), np.ceil(groups / resident) * alone)
+    )
