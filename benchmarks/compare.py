@@ -82,6 +82,8 @@ def _task(module: str, cell: Result, folder: Path, seconds: float) -> Iterator[R
         run(decoy)
     first_error = relative_error(run(feeds), expected)
     yield None
+    if module == "texelrt":
+        run.with_device_to_itself(decoy)
     time_runs(run, feeds, WARM_UP_SHARE * seconds, 1)
     times = time_runs(run, feeds, seconds, MIN_RUNS)
     yield replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,8 @@ from texelrt.primitives.walk import nodes
 from texelrt.sizes.size import Dim, hint
 
 _PIECE = 2**19  # elements that one thread packs at a time
+_SHARED_COPY_BYTES = 2**22
+_COPIERS = 3
 
 
 def weight_key(tensor: Tensor) -> Hashable:
@@ -32,6 +35,14 @@ def weight_key(tensor: Tensor) -> Hashable:
 def write_array(into: Array, array: Array, dtype: DType) -> None:
     """Writes `array` in row-major order, as `dtype`, at the start of some bytes."""
     bits = types.bits(dtype)
+    if (
+        array.nbytes >= _SHARED_COPY_BYTES
+        and bits >= 8
+        and array.dtype == dtype
+        and array.flags.c_contiguous
+    ):
+        _copy_in_threads(into, array.reshape(-1).view(np.uint8))
+        return
     if bits >= 8:
         np.copyto(np.ndarray(array.shape, dtype, into), array, casting="unsafe")
         return
@@ -41,6 +52,26 @@ def write_array(into: Array, array: Array, dtype: DType) -> None:
     for at in range(1, 8 // bits):
         packed |= codes[at :: 8 // bits] << (at * bits)
     into[: packed.size] = packed
+
+
+@functools.cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_COPIERS - 1, "texelrt-copy")
+
+
+def _copy_in_threads(into: Array, data: Array) -> None:
+    """One core cannot fill the bus."""
+    step = aligned(-(-data.size // _COPIERS))
+    first, *rest = (
+        (into[: data.size][at : at + step], data[at : at + step])
+        for at in range(0, data.size, step)
+    )
+    others = [_copiers().submit(np.copyto, *piece) for piece in rest]
+    try:
+        np.copyto(*first)
+    finally:
+        for other in others:
+            other.result()
 
 
 def write_weights(targets: Sequence[tuple[Array, Tensor]]) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import texelrt
-from texelrt.cli import bench, check, demo, devices, flags, inspect, run
+from texelrt.cli import bench, check, demo, devices, flags, inspect, run, tune
 from texelrt.cli.display import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -20,6 +20,7 @@ for command in (
     bench.bench,
     inspect.inspect,
     check.check,
+    tune.tune,
     flags.flags,
 ):
     app.command()(command)

@@ -21,7 +21,7 @@ from texelrt.errors import DeviceError, InputError, OptionError, TexelError
 from texelrt.graph.load import Source, load_model
 from texelrt.graph.model import Graph, Model, Port
 from texelrt.graph.rewrite import rewrite
-from texelrt.runtime import warmup
+from texelrt.runtime import tuning, warmup
 from texelrt.runtime.check import Report, check_program
 from texelrt.runtime.context import Context
 from texelrt.runtime.forward import forward, may_forward
@@ -72,6 +72,7 @@ class InferenceSession:
         if self._device.backend != "host":
             module = backends.backend_module(self._device.backend)
             self._context.engine = module.open_engine(self._device, options)
+            tuning.load_winners(self._context, self._device)
         self._place = Place(self._device, options.flags, strict=strict)
         self._inputs, self._listing = Inputs(self._graph, self._place), options.listing
         self._tiny = may_forward(self._graph, self._context)
@@ -161,6 +162,18 @@ class InferenceSession:
             program = Program(self._context, self._graph, set(values), self._outputs)
             with contextlib.closing(program):
                 return check_program(program, values, self._device)
+
+    def tune(self, input_feed: Mapping[str, Any], tries: int = 12) -> tuning.Tuning:
+        """Times `tries` schedules for each kernel. Later sessions find the winners in the cache."""
+        if isinstance(tries, bool) or not isinstance(tries, int) or tries < 1:
+            raise OptionError(f"tries is a whole number above 0, not {tries!r}")
+
+        def run_afresh(watch: tuning.Watcher) -> None:
+            _drop(self._programs)
+            self._watch(input_feed, watch)
+
+        with self._lock:
+            return tuning.tune(self._context, self._device, run_afresh, tries)
 
     def _watch(
         self,
@@ -273,9 +286,13 @@ def _freeze(graph: Graph) -> None:
                 _freeze(value)
 
 
-def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:
+def _drop(programs: dict[tuple[Any, ...], Program]) -> None:
     while programs:
         programs.popitem()[1].close()
+
+
+def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:
+    _drop(programs)
     if context.engine:
         context.engine.close()
 
