@@ -46,8 +46,8 @@ class FragmentTarget:
     def _store(self, tensor: Tensor, dtype: DType) -> None:
         axes = tuple(axis for axis in axes_in_memory(tensor) if not same(tensor.shape[axis], 1))
         packed = self.pack and types.bits(dtype) <= 32  # four of anything wider overflow a texel
-        split = grids.choose_split([tensor.shape[axis] for axis in axes], packed, self.edges)
-        tensor.storage = Texels(dtype, axes, packed, split)
+        rows = grids.choose_rows([tensor.shape[axis] for axis in axes], packed, self.edges)
+        tensor.storage = Texels(dtype, axes, packed, rows)
 
     def schedule(self, kernel: Kernel, words: str) -> list[Program]:
         kernel = replace(kernel, value=loops.in_fours(kernel.value))
@@ -98,13 +98,13 @@ def _weight_order(tensor: Tensor, source: Known) -> tuple[int, ...]:
 
 def _own_texel(context: Context, out: Tensor) -> tuple[tuple[Index, ...], Value]:
     """This fragment's texel along each stored axis, and whether the tensor reaches that far."""
-    b, texels, split = context.b, out.storage.texels(out.shape), out.storage.split
+    b, texels = context.b, out.storage.texels(out.shape)
     width, height = context.grid
     x = context.hold(b.builtin("fragment_x"), width)
     y = context.hold(b.builtin("fragment_y"), height)
-    if split is None:
-        return unflatten(y * width + x, texels), context.below(y * width + x, product(texels))
-    return (*unflatten(y, texels[:split]), *unflatten(x, texels[split:])), b.const(True, "bool")
+    if out.storage.rows == "last":
+        return (*unflatten(y, texels[:-1]), *unflatten(x, texels[-1:])), b.const(True, "bool")
+    return unflatten(y * width + x, texels), context.below(y * width + x, product(texels))
 
 
 def _texel_emitter(context: Context, kernel: Kernel, block: tuple[Index, ...]) -> Emitter:

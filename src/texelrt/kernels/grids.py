@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from texelrt.sizes.size import Dim, ceil_div, ceil_sqrt, product, same
+
+# Texels always lie in row-major order. This says what one row of the texture is: a run of the last
+# axis, a step of the first axis (two, if packed), or the edge of a square.
+Rows: TypeAlias = Literal["last", "first", "square"]
 
 
 @dataclass(frozen=True)
@@ -15,12 +20,10 @@ class Edges:
     longest: int
     narrow: int | None = None  # the longest that one may be if its other edge is 1
 
-    def admit(self, rows: Dim, columns: Dim) -> bool:
-        if rows > self.longest or columns > self.longest:
-            return False
-        if self.narrow is None:
-            return True
-        return not ((rows > self.narrow and columns == 1) or (columns > self.narrow and rows == 1))
+    def is_narrow(self, rows: Dim, columns: Dim) -> bool:
+        return self.narrow is not None and (
+            (rows > self.narrow and columns == 1) or (columns > self.narrow and rows == 1)
+        )
 
 
 def in_texels(shape: Sequence[Dim], packed: bool) -> tuple[Dim, ...]:
@@ -28,24 +31,30 @@ def in_texels(shape: Sequence[Dim], packed: bool) -> tuple[Dim, ...]:
     return (*shape[:-2], *(ceil_div(dim, 2) for dim in shape[-2:])) if packed else tuple(shape)
 
 
-def choose_split(shape: Sequence[Dim], packed: bool, edges: Edges) -> int | None:
-    """How many leading axes make the rows, while the rest make the columns. None is a square."""
-    blocks = len(shape) - 2 if packed else len(shape)
-    axes = [
-        axis
-        for axis, dim in enumerate(shape)
-        if len(shape) == 2 or axis >= blocks or not same(dim, 1)
-    ]
-    if len(axes) > 4:
-        return None
-    splits = [axes[-1], axes[0] + 1] if len(axes) > 1 else [0]
-    return next((split for split in splits if edges.admit(*grid(shape, packed, split))), None)
+def choose_rows(shape: Sequence[Dim], packed: bool, edges: Edges) -> Rows:
+    """Under guards, where the shape is symbolic."""
+    rank = len(_squeezed(shape, packed))
+    candidates: list[Rows] = ["last"] if rank < 3 else ["last", "first"] if rank < 5 else []
+    for rows in candidates:
+        height, width = grid(shape, packed, rows)
+        if height <= edges.longest and width <= edges.longest:
+            return "square" if edges.is_narrow(height, width) else rows
+    return "square"
 
 
-def grid(shape: Sequence[Dim], packed: bool, split: int | None) -> tuple[Dim, Dim]:
-    """The texture's rows and columns."""
+def grid(shape: Sequence[Dim], packed: bool, rows: Rows) -> tuple[Dim, Dim]:
+    """The texture's height and width."""
+    texels = _squeezed(shape, packed)
+    if rows == "last":
+        return product(texels[:-1]), product(texels[-1:])
+    if rows == "first":
+        return ceil_div(texels[0], 1 + packed), product(texels[1:]) * (1 + packed)
+    height = ceil_sqrt(product(texels))
+    return height, ceil_div(product(texels), height)
+
+
+def _squeezed(shape: Sequence[Dim], packed: bool) -> list[Dim]:
+    """The texels along each axis. Axes of 1 are left out, except those of a matrix or a block."""
+    kept = len(shape) - 2 if packed or len(shape) == 2 else len(shape)
     texels = in_texels(shape, packed)
-    if split is not None:
-        return product(texels[:split]), product(texels[split:])
-    rows = ceil_sqrt(product(texels))
-    return rows, ceil_div(product(texels), rows)
+    return [dim for axis, dim in enumerate(texels) if axis >= kept or not same(dim, 1)]

@@ -29,10 +29,10 @@ class Texels:
     dtype: DType
     axes: tuple[int, ...]  # outermost first, without those that are always 1
     packed: bool  # whether a texel holds 2x2 elements of the last two axes, row by row
-    split: int | None  # see `grids.choose_split`
+    rows: grids.Rows
 
     def __repr__(self) -> str:
-        return f"Texels({self.dtype.type.__name__}, {self.axes}, {self.packed}, {self.split})"
+        return f"Texels({self.dtype.type.__name__}, {self.axes}, {self.packed}, {self.rows})"
 
     @property
     def bits(self) -> int:
@@ -48,8 +48,8 @@ class Texels:
 
     def grid(self, shape: Sequence[Dim]) -> tuple[Dim, Dim]:
         """The texture's width and height."""
-        rows, columns = grids.grid([shape[axis] for axis in self.axes], self.packed, self.split)
-        return columns, rows
+        height, width = grids.grid([shape[axis] for axis in self.axes], self.packed, self.rows)
+        return width, height
 
     def bytes(self, tensor: Tensor) -> Dim:
         return product(self.texels(tensor.shape)) * self.texel_bytes
@@ -85,10 +85,12 @@ class Texels:
     def _coordinates(
         self, context: Context, tensor: Tensor, block: Sequence[Index]
     ) -> tuple[Value, Value]:
-        texels, split = self.texels(tensor.shape), self.split
-        if split is not None:
-            x, y = flatten(block[split:], texels[split:]), flatten(block[:split], texels[:split])
-            return context.index(x), context.index(y)
+        texels = self.texels(tensor.shape)
+        if self.rows == "last":
+            return context.index(sum(block[-1:])), context.index(flatten(block[:-1], texels[:-1]))
+        if self.rows == "first":
+            y, side = block[0] // (1 + self.packed), block[0] % (1 + self.packed)
+            return context.index(flatten([side, *block[1:]], texels)), context.index(y)
         width, place = self.grid(tensor.shape)[0], flatten(block, texels)
         x, y = place % width, place // width
         if len(block) < 2 or not isinstance(y.atom, Division) or texels[-1] > width:
