@@ -16,6 +16,7 @@ from texelrt.plan.memory import Place, block_sizes, grown, side_by_side
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array, DType
 
+_SPARE_BYTES = 2**25
 _WEIGHT_BLOCK = 2**26  # also about what is staged at once
 
 
@@ -135,12 +136,15 @@ class Weights(Generic[Buffer]):
 
 
 class Pool(Generic[Buffer]):
-    """Buffers for arrays that stay on the device. The last few dropped are kept for reuse."""
+    """Buffers for arrays that stay on the device.
+
+    The last few dropped are kept for reuse, while they are small or no larger than those in use.
+    """
 
     def __init__(self, allocate: Callable[[int], Buffer], block_bytes: int) -> None:
         self._allocate, self._block_bytes = allocate, block_bytes
         self._spare: list[Buffer] = []
-        self._open = True
+        self._open, self.leased = True, 0  # bytes
 
     def arrays(
         self, wanted: Mapping[int, tuple[Tensor, tuple[int, ...]]]
@@ -164,7 +168,9 @@ class Pool(Generic[Buffer]):
 
     def give_back(self, buffer: Buffer) -> None:
         self._spare.append(buffer)
-        while len(self._spare) > (4 if self._open else 0):
+        self.leased -= buffer.size
+        most = max(_SPARE_BYTES, self.leased) if self._open else 0
+        while len(self._spare) > 4 or sum(spare.size for spare in self._spare) > most:
             self._spare.pop(0).free()
 
     def free(self) -> None:
@@ -176,6 +182,7 @@ class Pool(Generic[Buffer]):
 class Lease(Generic[Buffer]):
     def __init__(self, pool: Pool[Buffer], buffer: Buffer) -> None:
         self._pool, self.buffer = pool, buffer
+        pool.leased += buffer.size
 
     def __del__(self) -> None:
         if not forks.inherited:

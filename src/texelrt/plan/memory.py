@@ -23,7 +23,7 @@ def grown(room: int, needed: int) -> int:
     return aligned(max(needed, room * 2 if room < _SMALL else room + room // 4))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which is slow to make, and each run may make many
 class Place:
     block: int
     offset: int

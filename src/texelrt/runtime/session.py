@@ -31,7 +31,7 @@ from texelrt.runtime.profile import Profile, time_stage
 from texelrt.runtime.program import Program
 from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import check_support
-from texelrt.runtime.tensor import Place, wrap
+from texelrt.runtime.tensor import Place, Tensor, wrap
 
 _MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
 
@@ -127,9 +127,7 @@ class InferenceSession:
         if not on_device:
             return [_owned(result, borrowed) for result in results]
         return [
-            _owned(result, borrowed)
-            if name in for_host or not hasattr(result, "shape")
-            else wrap(_owned(result, borrowed), self._place)
+            _owned(result, borrowed) if name in for_host else _kept(result, self._place)
             for name, result in zip(program.outputs, results, strict=True)
         ]
 
@@ -299,6 +297,15 @@ def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:
 
 def node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
+
+
+def _kept(result: Any, place: Place) -> Any:
+    """An output as a tensor. One that needed no device is on the host; a sequence stays a list."""
+    if hasattr(result, "storage"):
+        return wrap(result, place)
+    if isinstance(result, np.ndarray):
+        return Tensor(result, result.dtype)
+    return [_kept(item, place) for item in result] if isinstance(result, list) else result
 
 
 def _owned(result: Any, borrowed: set[int]) -> Any:

@@ -49,6 +49,7 @@ class Stage:
             self._inputs = [t.source.name for t in self.plan.inputs if isinstance(t.source, Fed)]
         self._count = len(computed)
         self._feeds, self._holds = tracer.feeds, tracer.scope.checker()
+        tracer.values = {}  # the plan refers to its tracer, and must not keep this run's arrays
         self._last: list[int] | None = None
         self._resident: tuple[Collection[str] | None, list[bool]] = None, []
 

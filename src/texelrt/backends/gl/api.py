@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 from cffi import FFI
@@ -81,10 +85,20 @@ _WIDTH, _HEIGHT, _MAJOR, _MINOR = 0x3057, 0x3056, 0x3098, 0x30FB
 _APIS = ((0x30A0, 0x40, 3, 0), (0x30A2, 0x8, 3, 3))
 
 
+def _bind_triton() -> None:
+    """Mesa's EGL makes its LLVM's symbols global. Triton, which PyTorch imports, would later take
+    them for those of its own LLVM, and crash. Loaded first, it keeps its own."""
+    spec = PathFinder.find_spec("triton")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(Path(folder, "_C", "libtriton.so")))
+
+
 class Api:
     """Attributes are the functions in `_SIGNATURES`."""
 
     def __init__(self) -> None:
+        _bind_triton()
         try:
             self._egl: Any = ffi.dlopen("libEGL.dll" if sys.platform == "win32" else "libEGL.so.1")
         except OSError:
