@@ -1,4 +1,5 @@
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -55,6 +56,24 @@ def test_dropped_tensors_give_their_memory_back(config):
         held.clear()
         session.run(None, feeds)
         assert session.stats.device_bytes - before < taken / 4
+
+
+def test_a_session_keeps_no_values_of_its_first_run():
+    x = floats(1, 4)
+    with open_session(cache_model()) as session:
+        (y,) = session.run(["y"], {"past": x, "x": x})
+        fed, result = weakref.ref(x), weakref.ref(y)
+        del x, y
+        assert fed() is None and result() is None
+
+
+def test_a_large_tensors_memory_goes_back_at_once():
+    feeds = {"past": np.zeros((2**21, 4), np.float32), "x": floats(1, 4)}
+    with open_session(cache_model()) as session:
+        (present,) = session.run(["present"], feeds, on_device=True)
+        held = session.stats.device_bytes
+        del present
+        assert session.stats.device_bytes <= held - feeds["past"].nbytes
 
 
 def test_tensors_are_checked_like_arrays():
