@@ -10,6 +10,10 @@ import texelrt
 # Every way to store and run. The `config` fixture gives each in turn.
 CONFIGS = {
     "vulkan": {"backend": "vulkan"},
+    **{
+        f"texture-{dim}": {"backend": "vulkan", "storage": "texture", "packed_dim": dim}
+        for dim in ("width", "height", "channels")
+    },
     "webgpu": {"backend": "webgpu"},
     "gl": {"backend": "gl"},
     "gl-unpacked": {"backend": "gl", "pack": False},

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from gpu_tools import CONFIGS, expected, floats, open_session, relative_error
+from graph_tools import parse
 from small_models import convnet, encoder, sentences
 from spirv_tools import SPIRV_VAL, Checker
 
@@ -43,8 +44,6 @@ def exercise(model, all_feeds, limit=1e-4, **options):
 
 
 def everything(options, cache_dir):
-    from graph_tools import parse
-
     images = [{"x": floats(2, 3, *size)} for size in [(6, 6), (12, 10), (4, 8)]]
     double = parse("g (float[n, 4] x) => (float[n, 4] y) { y = Add (x, x) }")
     with open_session(double, **options) as session:
@@ -67,7 +66,7 @@ def without_barriers():
         session.run(None, {"x": floats(2, 3, 6, 6)})
 
 
-@pytest.mark.parametrize("name", [n for n in ("vulkan", "texture-channels") if n in CONFIGS])
+@pytest.mark.parametrize("name", ["vulkan", "texture-channels"])
 def test_the_validation_layer_is_silent(name, tmp_path):
     assert under_the_layer(everything, CONFIGS[name], str(tmp_path)) == ""
 

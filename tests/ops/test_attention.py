@@ -15,7 +15,7 @@ def test_causal_attention_with_shared_heads_is_one_kernel(config):
     q, (k, v) = floats(1, 5, 32), several(2, 1, 5, 16)
     options = {"q_num_heads": 4, "kv_num_heads": 2, "is_causal": 1, "opset": 23}
     stats = check_op(config, "Attention", q, k, v, **options)
-    assert stats.dispatches == 1 or config["backend"] == "gl"
+    assert stats.dispatches == 1 or config["backend"] == "gl" or "storage" in config
 
 
 def test_a_query_with_no_key_gives_zeros_and_a_nan_stays(config):

@@ -37,22 +37,24 @@ class ImageTarget(ComputeTarget):
         return super().schedule(kernel, words, *choice, **named)
 
     def with_images(self, kernels: Sequence[Kernel], outputs: Collection[Tensor]) -> list[Kernel]:
+        read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads)
         result: list[Kernel] = []
-        fed = dict.fromkeys(t for k in kernels for t in k.reads if isinstance(t.source, Fed))
         copies: dict[Tensor, Tensor] = {}
-        for tensor in fed:
-            if texels := self._texels(tensor):
-                copies[tensor] = _twin(tensor, texels)
-                result.append(_copy(tensor, copies[tensor]))
-        for kernel in (_reading(kernel, copies) for kernel in kernels):
-            out = kernel.out
-            texels = None if out in outputs else self._texels(out)
-            if texels and not self._is_plain(kernel):
-                buffer = _twin(out, out.storage)
-                result += [replace(kernel, out=buffer), _copy(buffer, out)]
+
+        def copy_to_image(tensor: Tensor) -> None:
+            if tensor in read and (texels := self._texels(tensor)):
+                result.append(_copy(tensor, texels))
+                copies[tensor] = result[-1].out
+
+        for tensor in read:
+            if isinstance(tensor.source, Fed):
+                copy_to_image(tensor)
+        for kernel in kernels:
+            result.append(_reading(kernel, copies))
+            if kernel.out in outputs or not self._is_plain(kernel):
+                copy_to_image(kernel.out)
             else:
-                result.append(kernel)
-            out.storage = texels or out.storage
+                kernel.out.storage = self._texels(kernel.out) or kernel.out.storage
         return result
 
     def _is_plain(self, kernel: Kernel) -> bool:
@@ -78,19 +80,12 @@ def _by_preference(tensor: Tensor) -> list[int]:
     return [dim for dim in dict.fromkeys([*dims, 0, 1, 2]) if dim < 3]
 
 
-def _twin(tensor: Tensor, storage: Any) -> Tensor:
-    """The same values in other memory."""
+def _copy(tensor: Tensor, texels: Texels) -> Kernel:
     variables = tuple(map(Var, tensor.shape))
-    value = tensor[list(map(Index.of, variables))]
-    twin = Tensor(tensor.shape, tensor.dtype, Map(variables, (value,)))
-    twin.order, twin.storage = tensor.order, storage
-    return twin
-
-
-def _copy(source: Tensor, out: Tensor) -> Kernel:
-    variables = tuple(map(Var, out.shape))
     position = tuple(map(Index.of, variables))
-    return Kernel(out, moving(variables), position, source[position])
+    out = Tensor(tensor.shape, tensor.dtype, Map(variables, (tensor[position],)))
+    out.order, out.storage = tensor.order, texels
+    return Kernel(out, moving(variables), position, tensor[position])
 
 
 def _reading(kernel: Kernel, copies: dict[Tensor, Tensor]) -> Kernel:
