@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from texelrt.kernels import attention, maps, products, rows, tilings
+from texelrt.kernels import attention, maps, products, rows, scatters, tilings
 from texelrt.kernels.kernel import Capabilities, Kernel, Program, address, axes_in_memory
 from texelrt.kernels.products import Product
 from texelrt.kernels.storage import Linear
@@ -89,6 +89,8 @@ class ComputeTarget:
 
     def schedule(self, kernel: Kernel, words: str, choice: Choice | None = None) -> list[Program]:
         if kernel.core is None:
+            if scatters.suits(kernel):
+                return scatters.schedule(kernel, self.capabilities, words)
             if rows.suits(kernel, self.capabilities):
                 return [rows.schedule(kernel, self.capabilities).finish(f"{words}_rows")]
             return [maps.schedule(kernel, self.capabilities, self.literal_sizes).finish(words)]

@@ -19,6 +19,7 @@ exist only to move data. The ops are:
 | `store_texel` | x, y, z, a texel | a `Memory` |
 | `packed_dim`, a specialization constant | | a `Memory` |
 | `output`, which sets this fragment's texel; `discard` | a texel; | a `Memory`; |
+| `atomic_max` | index, a u32 | a `Memory` that the shader does not otherwise use |
 | `shuffle_xor` | a u32 | the lane mask |
 | `matrix_zero`; `matrix_multiply_add` | ; a, b, sum | |
 | `matrix_load`; `matrix_store` | index, stride; and the matrix | a `Memory`, whether by columns |

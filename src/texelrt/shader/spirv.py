@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from texelrt.shader.ir import Memory, Shader, Value, walk, width
 from texelrt.shader.spirv_module import (
+    SCOPE_DEVICE,
     SCOPE_SUBGROUP,
     SCOPE_WORKGROUP,
     Capability,
@@ -280,6 +281,12 @@ class _Writer:
         encode(module.globals, Op.SpecConstant, type, constant, 0)
         module.decorate(constant, Decoration.SpecId, self.shader.bindings.index(value.data) + 1)
         return constant
+
+    def write_atomic_max(self, value: Value, index: int, word: int) -> None:
+        scope, relaxed = self.module.number(SCOPE_DEVICE), self.module.number(0)
+        self.result(
+            Op.AtomicUMax, "u32", self.place(value.data, "u32", index), scope, relaxed, word
+        )
 
     def write_barrier(self, value: Value) -> None:
         scope = self.module.number(SCOPE_WORKGROUP)

@@ -85,6 +85,7 @@ class Op(IntEnum):
     BitwiseAnd = 199
     Not = 200
     ControlBarrier = 224
+    AtomicUMax = 239
     Phi = 245
     LoopMerge = 246
     SelectionMerge = 247
@@ -133,6 +134,7 @@ class Storage(IntEnum):
     StorageBuffer = 12
 
 
+SCOPE_DEVICE = 1
 SCOPE_WORKGROUP = 2
 SCOPE_SUBGROUP = 3
 _VERSION = 0x00010300  # 1.3, which Vulkan 1.1 takes
