@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from texelrt.kernels import images, rows, scalars
+from texelrt.kernels import images, rows, scalars, scatters
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.images import Texels
 from texelrt.kernels.kernel import Capabilities, Kernel, Program, axes_in_memory, moving
@@ -58,7 +58,7 @@ class ImageTarget(ComputeTarget):
         return result
 
     def _is_plain(self, kernel: Kernel) -> bool:
-        return kernel.core is None and not rows.suits(kernel, self.capabilities)
+        return not (kernel.core or scatters.suits(kernel) or rows.suits(kernel, self.capabilities))
 
     def _texels(self, tensor: Tensor) -> Texels | None:
         """Under guards, so that a shape that outgrows the limits gets another plan."""
