@@ -24,7 +24,8 @@ from texelrt.sizes.size import Size, exact_quotient, hint, product
 
 _CHEAP = 16  # operations that are quicker to repeat than to store and load
 _MOST_NODES = 600
-_MOST_DEPTH = 120
+_MOST_DEPTH = 160
+_MOST_ATOMS = 200  # in a load's indices, which can double with each reshape that does not cancel
 _MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a software driver allows
 
 
@@ -145,7 +146,10 @@ class _Fuser:
                 draft.add(tensor, weight)
             draft.reads.discard(tensor)
             inside = replace(
-                use, operand=use.operand or multiplies, exact=use.exact or source.decodes
+                use,
+                operand=use.operand or multiplies,
+                exact=use.exact or source.decodes,
+                depth=use.depth + 1,
             )
             self._note(draft.inlined[use.load], inside)
         return False
@@ -182,6 +186,7 @@ class _Fuser:
             bindings <= self.target.capabilities.bindings
             and draft.nodes + weight.nodes <= _MOST_NODES
             and use.depth + weight.depth <= _MOST_DEPTH
+            and sum(1 for index in use.load.indices for _ in index.leaves()) <= _MOST_ATOMS
         )
 
     def _joins_rows(self, tensor: Tensor, source: Map, uses: list[Use]) -> bool:

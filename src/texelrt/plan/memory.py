@@ -10,6 +10,9 @@ from texelrt.primitives.tensor import Primitive, Tensor
 
 ALIGNMENT = 256  # the most that Vulkan or WebGPU may ask of a binding's offset
 _SMALL = 2**20
+# With more tensors alive than this, the oldest shares with none, which keeps planning linear.
+_MOST_ALIVE = 128
+_EVERY_TENSOR: list[Tensor] = []  # stands for the companions of such a one
 
 
 def aligned(size: int) -> int:
@@ -67,6 +70,8 @@ def companions(plan: Plan) -> dict[Tensor, list[Tensor]]:
                 for other in alive:
                     found[other].append(tensor)
                 alive.append(tensor)
+                if len(alive) > _MOST_ALIVE:
+                    found[alive.pop(0)] = _EVERY_TENSOR
     return found
 
 
@@ -75,7 +80,8 @@ def arrange(
 ) -> dict[Tensor, Place]:
     """The largest first, each in the lowest gap that its companions leave."""
     places: dict[Tensor, Place] = {}
-    for tensor in sorted(beside, key=lambda tensor: -sizes[tensor]):
+    alone = dict.fromkeys(tensor for tensor in beside if beside[tensor] is _EVERY_TENSOR)
+    for tensor in sorted((t for t in beside if t not in alone), key=lambda t: -sizes[t]):
         size, block, offset = aligned(sizes[tensor]), 0, 0
         taken = [places[other] for other in beside[tensor] if other in places]
         for other in sorted(taken, key=lambda place: (place.block, place.offset)):
@@ -84,6 +90,11 @@ def arrange(
                 if offset + size > block_bytes:
                     block, offset = block + 1, 0
         places[tensor] = Place(block, offset, size)
+    first = len(block_sizes(places.values()))
+    for tensor, place in zip(
+        alone, side_by_side(map(sizes.__getitem__, alone), block_bytes), strict=True
+    ):
+        places[tensor] = Place(first + place.block, place.offset, place.size)
     return places
 
 

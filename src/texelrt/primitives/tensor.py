@@ -175,7 +175,9 @@ def _checked(shape: Sequence[Dim]) -> Shape:
     if any(dim < 0 for dim in dims):
         raise InputError(f"the result would have the shape {list(map(hint, dims))}")
     dims = [dim if dim else 0 for dim in dims]
-    if product(dims) > limits.MAX_ELEMENTS:
+    if len(dims) > limits.MAX_COMPUTED_RANK:
+        raise InputError(f"a rank of {len(dims)} is over the limit of {limits.MAX_COMPUTED_RANK}")
+    if product(dims) > limits.MAX_ELEMENTS or max(map(hint, dims), default=0) > limits.MAX_ELEMENTS:
         raise InputError(
             f"a tensor of shape {list(map(hint, dims))} is over the limit of "
             f"{limits.MAX_ELEMENTS:,} elements"

@@ -15,6 +15,7 @@ from texelrt.graph.convert import node_proto
 from texelrt.graph.model import Node
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import DType, has_gpu_form
+from texelrt.runtime.foresight import Foresight
 from texelrt.runtime.interpret import Interpreter
 from texelrt.runtime.reference_faults import OWN, is_faulty
 
@@ -41,11 +42,17 @@ def blaming(node: Node) -> Iterator[None]:
         yield
     except (InputError, ModelError) as error:
         raise type(error)(f"{node.label}: {error}") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # Lowerings name the usual mistakes. This is for inputs that break ONNX's rules otherwise.
+        raise ModelError(
+            f"{node.label} has inputs or attributes that do not suit: {error}"
+        ) from error
 
 
 class Host:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = opsets
+        self._foresight = Foresight()
         self._evaluators: dict[Node, Any] = {}
 
     def can_run(self, node: Node) -> bool:
@@ -75,6 +82,7 @@ class Host:
         return self._evaluators[node]
 
     def run(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+        self._foresight.check(node, values)
         inputs = [values[name] if name else None for name in node.inputs]
         if not node.domain and node.op_type in OWN:
             return {node.outputs[0]: OWN[node.op_type](*inputs)}

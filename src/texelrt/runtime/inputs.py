@@ -67,14 +67,17 @@ def _converted(port: Port, value: Any) -> Any:
     assert dtype is not None
     try:
         array = np.asarray(value)
+        limits.check_shape(f"the input {port.name!r}", array.shape, InputError)
+        if array.dtype.kind == "c" and dtype.kind != "c":
+            raise ValueError("it holds complex numbers")
         with np.errstate(all="ignore"):
             result = array.astype(dtype)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(f"the input {port.name!r} is not an array of {dtype}: {error}") from None
     if dtype.kind == "O" or array.size == 0:
         return result
     # Rounding a float is what users expect; changing an integer or overflowing is not.
-    if array.dtype.kind in "OSUc":
+    if array.dtype.kind in "OSUMm":
         safe = False
     elif dtype.kind == "f" or dtype.name.startswith(("float", "bfloat")):
         safe = np.array_equal(np.isfinite(result), np.isfinite(array))

@@ -35,7 +35,7 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
 _FOREVER = 2**64 - 1
-_NOT_READY = 1
+_NOT_READY, _LOST = 1, -4
 _POLL_SECONDS = 0.005
 
 _opened: dict[int, Gpu] = {}
@@ -44,14 +44,14 @@ _opening = threading.Lock()
 
 def open_gpu(index: int) -> Gpu:
     with _opening:
-        if index not in _opened:
+        if index not in _opened or _opened[index].lost:
             _opened[index] = Gpu(physical_devices()[index])
         return _opened[index]
 
 
 class Gpu:
     def __init__(self, physical: Physical) -> None:
-        self.physical = physical
+        self.physical, self.lost = physical, False
         families = listed(
             lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical.handle
         )
@@ -212,6 +212,8 @@ class Queue:
         regions: dict[tuple[Buffer, Buffer], list[tuple[int, int, int]]] = {}
         for source, start, target, offset, size in copies:
             regions.setdefault((source, target), []).append((start, offset, size))
+        if any(source.gpu is not self.gpu for source, _ in regions):
+            raise DeviceError("a tensor was on a device that was lost; make it again")
         self.begin(commands)
         self.barrier(commands, (COMPUTE, TRANSFER), (TRANSFER,))
         for (source, target), parts in regions.items():
@@ -229,14 +231,23 @@ class Queue:
         self._commands[0 : len(commands)] = commands
         self._submit.commandBufferCount = len(commands)
         self._stats.submits += 1
-        with gpu.queue_lock:
-            check(lib.vkQueueSubmit(gpu.queue, 1, self._submit, self._fence[0]), "vkQueueSubmit")
+        result = _LOST
         try:
-            self._poll()
+            if not gpu.lost:
+                with gpu.queue_lock:
+                    result = lib.vkQueueSubmit(gpu.queue, 1, self._submit, self._fence[0])
+            if result >= 0:
+                self._poll()
+                result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)
+        except BaseException:  # Ctrl-C, and the work may or may not be under way
+            with gpu.queue_lock:
+                lib.vkQueueWaitIdle(gpu.queue)
+            raise
         finally:
-            result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)
             lib.vkResetFences(gpu.handle, 1, self._fence)
-        check(result, "vkWaitForFences")
+        if result < 0:
+            gpu.lost |= result == _LOST
+            check(result, "running commands")
 
     def _poll(self) -> None:
         """Waking from a sleep costs tens of microseconds, which is much of a short run."""

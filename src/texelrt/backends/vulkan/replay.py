@@ -11,7 +11,8 @@ import numpy as np
 
 from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import Numbers, Parameters, failure, fixed_grid, write_array
-from texelrt.backends.memory import Arena, BufferArray, Pool
+from texelrt.backends.memory import Arena, BufferArray, Pool, reserve_all
+from texelrt.backends.pace import Pace
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, HOST, Buffer, Copy, Queue
 from texelrt.backends.vulkan.images import Image, ImageMemory, Images
@@ -69,13 +70,15 @@ class Replay:
         tensors = [*plan.inputs, *self._companions]
         self._parameters = Parameters(plan, tensors, self._gpu.physical.capabilities.binding_bytes)
         self._room = [0] * len(tensors)
+        self._pace = Pace(plan, self._gpu.physical.capabilities)
         self._ranges = dict(weights)
         self._symbols: Sequence[int] | None = None
         self._generation = -1
         self._transfers: list[Any] | None = None  # the command buffers, while their copies hold
         self._checked = [step for step in plan.steps if step.program.errors]
         self._buffers: list[Buffer] = []
-        self._main, self._upload, self._download = (self._queue.allocate() for _ in range(3))
+        self._commands = [self._queue.allocate() for _ in range(4)]
+        self._main, self._part, self._upload, self._download = self._commands
         self._sets = DescriptorSets(self._gpu, pipelines)
 
     def run(
@@ -84,7 +87,8 @@ class Replay:
         if symbols != self._symbols or self._generation != self._shared.generation:
             self._resize(symbols)
         kept = self._keep(resident) if True in resident else {}
-        self._queue.run(self._transfer(feeds, kept))
+        submit = self._run_in_parts if self._pace.is_long else self._queue.run
+        submit(self._transfer(feeds, kept))
         self._shared.stats.dispatches += len(self._pipelines)
         if self._checked and self._status.any():
             self._fail()
@@ -92,6 +96,18 @@ class Replay:
             kept[at] if at in kept else view.astype(dtype)
             for at, (view, dtype) in enumerate(self._results)
         ]
+
+    def _run_in_parts(self, commands: Sequence[Any]) -> None:
+        """Parts are recorded as they go, which costs little beside so much work."""
+        count, at = len(self._pipelines), commands.index(self._main)
+        for part in self._pace.parts():
+            if len(part) == count:
+                self._queue.run(commands)
+                continue
+            self._record(self._part, part=part)
+            before = commands[:at] if part.start == 0 else []
+            after = commands[at + 1 :] if part.stop == count else []
+            self._queue.run([*before, self._part, *after])
 
     def _fail(self) -> None:
         codes = self._status.tolist()
@@ -101,23 +117,36 @@ class Replay:
     def _resize(self, symbols: Sequence[int]) -> None:
         self._symbols = self._transfers = None
         numbers = self._numbers = self._parameters.evaluate(symbols)
-        if not self._buffers:
+        if len(self._buffers) < 1 + bool(self._checked):
             self._allocate()
         outgrown = self._images.grow(symbols) | any(map(int.__gt__, numbers.sizes, self._room))
         if outgrown or self._generation != self._shared.generation:
             self._generation = -1
             self._room = self._parameters.grown(self._room, numbers)
-            self._arrange()
+            try:
+                self._arrange()
+            except DeviceError:
+                self._forget_room()
+                raise
             self._record(self._main)
             self._shared.stats.recordings += 1
             self._generation = self._shared.generation
         self._buffers[0].bytes[: numbers.parameters.nbytes] = numbers.parameters.view(np.uint8)
         self._results = self._result_views(numbers)
+        self._pace.resize(symbols)
         self._symbols = symbols
+
+    def _forget_room(self) -> None:
+        """After the memory ran out, a smaller shape must not ask for as much again."""
+        self._room = [0] * len(self._room)
+        self._images.destroy()
+        self._images = Images(self._gpu, self._plan, self._images.companions)
 
     def _allocate(self) -> None:
         stats = self._shared.stats
-        self._buffers.append(Buffer(self._gpu, self._parameters.bytes + ALIGNMENT, "direct", stats))
+        if not self._buffers:
+            size = self._parameters.bytes + ALIGNMENT
+            self._buffers.append(Buffer(self._gpu, size, "direct", stats))
         if self._checked:
             self._buffers.append(
                 Buffer(self._gpu, ALIGNMENT * len(self._checked), "readback", stats)
@@ -131,11 +160,11 @@ class Replay:
         self._working = memory.arrange(room, self._companions, block)
         self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
         self._outputs = memory.side_by_side((room[tensor] for tensor in plan.outputs), block)
-        shared.working.reserve(memory.block_sizes(self._working.values()))
-        shared.inputs.reserve(memory.block_sizes(self._inputs))
-        shared.readback.reserve(memory.block_sizes(self._outputs))
         writable = shared.inputs if self._gpu.maps_device_memory else shared.staging
-        writable.reserve(memory.block_sizes(self._inputs))
+        inputs = dict.fromkeys([shared.inputs, writable], self._inputs)
+        reserve_all(
+            {shared.working: self._working.values(), shared.readback: self._outputs, **inputs}
+        )
         self._feeds = [writable.blocks[p.block].bytes[p.offset :] for p in self._inputs]
         self._ranges |= {t: _range(shared.working, place) for t, place in self._working.items()}
         self._ranges |= {
@@ -155,7 +184,7 @@ class Replay:
             for tensor in step.program.tensors
         ]
 
-    def _record(self, commands: Any, timestamps: Any = None) -> None:
+    def _record(self, commands: Any, timestamps: Any = None, part: range | None = None) -> None:
         queue, waits = self._queue, memory.barriers(self._plan, self._working)
         queue.begin(commands)
         queue.barrier(commands, (COMPUTE,), (COMPUTE,))
@@ -164,7 +193,8 @@ class Replay:
             lib.vkCmdWriteTimestamp(
                 commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, 0
             )
-        for at, (step, pipeline) in enumerate(zip(self._plan.steps, self._pipelines, strict=True)):
+        for at in part or range(len(waits)):
+            step, pipeline = self._plan.steps[at], self._pipelines[at]
             if waits[at] or timestamps:
                 queue.barrier(commands, (COMPUTE,), (COMPUTE,))
             self._images.take_over(commands, step)
@@ -277,7 +307,7 @@ class Replay:
         return list((np.median(runs, axis=0) * gpu.physical.limits.timestampPeriod * 1e-9).tolist())
 
     def close(self) -> None:
-        self._queue.release([self._main, self._upload, self._download])
+        self._queue.release(self._commands)
         self._sets.destroy()
         self._images.destroy()
         for buffer in self._buffers:
