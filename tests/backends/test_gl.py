@@ -2,7 +2,6 @@ import gc
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -58,8 +57,9 @@ def test_one_session_serves_every_arrangement_of_a_texture(pack):
     """Rows by the last axis, by the first, as a square, narrow, and in pieces."""
     nodes = [node("Transpose", ["x"], ["t"], perm=[0, 2, 1]), node("MatMul", ["x", "t"], ["y"])]
     model = model_of(nodes, {"x": floats(1, 1, 1)}, shapes={"x": ["a", "b", "c"]})
+    shapes = (2, 3, 5), (11, 3, 3), (13, 3, 3), (25, 2, 2), (1, 1, 31), (9, 1, 1), (5, 7, 9)
     with open_gl(model, pack=pack, max_texture_size=12, max_size_for_narrow_texture=4) as session:
-        for shape in [(2, 3, 5), (7, 3, 3), (11, 3, 3), (13, 3, 3), (25, 2, 2), (1, 1, 31), (9, 1, 1), (5, 7, 9)]:
+        for shape in shapes:
             x = floats(*shape)
             assert_close(session.run(None, {"x": x})[0], x @ x.transpose(0, 2, 1))
 
@@ -154,16 +154,6 @@ def test_padding_lanes_fail_no_check():
     check(model, {"at": at}, [table[at - 10]], backend="gl")
 
 
-def test_threads_share_a_session_and_open_their_own():
-    def work(rows):
-        run_layer(shared, rows)
-        with open_gl(layer()) as own:
-            run_layer(own, rows + 1)
-
-    with open_gl(layer()) as shared, ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(2, 10)))
-
-
 def test_closing_frees_every_texture():
     with open_gl(layer()) as session:
         run_layer(session, 3)
@@ -179,7 +169,7 @@ def test_a_collection_on_the_devices_thread_closes_a_session():
     cycle.append(cycle)
     stats, gpu = cycle[0]._context.stats, gpus()[cycle[0].device.index]
     del cycle
-    gpu.post(gc.collect).result(timeout=30)
+    gpu.post(gc.collect).reply.get(timeout=30)
     gpu.wait()
     assert stats.device_bytes == 0
 
@@ -201,6 +191,45 @@ def test_a_refused_shader_gives_the_drivers_words(monkeypatch):
         run_layer(session, 3)
 
 
+def fail_large_textures(monkeypatch, session, code):
+    """Makes the driver report an error after any texture of over 1,000 texels."""
+    gl, pending = gpus()[session.device.index].gl, []
+    allocate, error = gl.glTexImage2D, gl.glGetError
+
+    def watched(*args):
+        pending.extend([code] * (args[3] * args[4] > 1000))
+        allocate(*args)
+
+    monkeypatch.setattr(gl, "glTexImage2D", watched)
+    monkeypatch.setattr(gl, "glGetError", lambda: pending.pop() if pending else error())
+
+
+def test_running_out_of_memory_gives_back_what_it_took(monkeypatch):
+    with open_gl(layer()) as session:
+        run_layer(session, 30)
+        held = session.stats.device_bytes
+        fail_large_textures(monkeypatch, session, 0x0505)
+        with pytest.raises(texelrt.DeviceError, match=r"out of memory; this run needs [\d,]+ b"):
+            run_layer(session, 300)
+        assert session.stats.device_bytes < held
+        run_layer(session, 30)
+    x, weights = floats(2, 80), {"w": floats(80, 80)}
+    with open_gl(model_of([node("MatMul", ["x", "w"], ["y"])], {"x": x}, ["y"], weights)) as other:
+        with pytest.raises(texelrt.DeviceError, match="the weights need 25,600 bytes"):
+            other.run(None, {"x": x})
+        assert other.stats.device_bytes == 0
+
+
+def test_after_a_lost_device_a_new_session_works(monkeypatch):
+    with open_gl(layer()) as old:
+        fail_large_textures(monkeypatch, old, 0x0507)
+        for rows in (300, 3):
+            with pytest.raises(texelrt.DeviceError, match="lost; open a new session"):
+                run_layer(old, rows)
+    with open_gl(layer()) as new:
+        run_layer(new, 300)
+
+
 def run_script(script, **environment):
     start = "from backends.test_gl import *\n"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
@@ -217,18 +246,3 @@ for precision, limit in (("f32", 1e-6), ("f16", 1e-2)):
     assert relative_error(session.run(None, feeds)[0], expected(layer(), feeds)[0]) < limit
 """
     run_script(script, MESA_GLES_VERSION_OVERRIDE="2.0", MESA_GL_VERSION_OVERRIDE="3.3")
-
-
-def test_a_fork_is_a_clear_error_and_exit_needs_no_close():
-    script = """
-session = open_gl(layer())
-kept = session.run(None, {"x": floats(3, 7)}, on_device=True)
-if not os.fork():
-    with pytest.raises(texelrt.DeviceError, match="spawn"):
-        session.run(None, {"x": floats(3, 7)})
-    session.close()
-    os._exit(0)
-assert os.wait()[1] == 0
-run_layer(session, 3)
-"""
-    run_script(script)

@@ -81,8 +81,10 @@ _SIGNATURES = {
 _NONE, _EXTENSIONS, _PLATFORM_DEVICE = 0x3038, 0x3055, 0x313F
 _SURFACE_TYPE, _PBUFFER_BIT, _RENDERABLE_TYPE = 0x3033, 0x1, 0x3040
 _WIDTH, _HEIGHT, _MAJOR, _MINOR = 0x3057, 0x3056, 0x3098, 0x30FB
-# OpenGL ES, then OpenGL: the API, its bit in a config, and the version.
-_APIS = ((0x30A0, 0x40, 3, 0), (0x30A2, 0x8, 3, 3))
+_LOSE_CONTEXT_ON_RESET = 0x31BF
+# OpenGL ES, then OpenGL: the API, its bit in a config, the version, and how it names the choice
+# of what a reset does.
+_APIS = ((0x30A0, 0x40, 3, 0, 0x3138), (0x30A2, 0x8, 3, 3, 0x31BD))
 
 
 def _bind_triton() -> None:
@@ -132,16 +134,18 @@ class Api:
         egl, config, count = self._egl, ffi.new("void **"), ffi.new("int *")
         if not egl.eglInitialize(display, ffi.NULL, ffi.NULL):
             return False
-        for api, bit, major, minor in _APIS:
+        for api, bit, major, minor, on_reset in _APIS:
             wishes = [_SURFACE_TYPE, _PBUFFER_BIT, _RENDERABLE_TYPE, bit, _NONE]
             found = egl.eglChooseConfig(display, wishes, config, 1, count) and count[0]
             if not (found and egl.eglBindAPI(api)):
                 continue
-            version = [_MAJOR, major, _MINOR, minor, _NONE]
-            if context := egl.eglCreateContext(display, config[0], ffi.NULL, version):
-                size = [_WIDTH, 1, _HEIGHT, 1, _NONE]
-                surface = egl.eglCreatePbufferSurface(display, config[0], size)
-                return bool(egl.eglMakeCurrent(display, surface, surface, context))
+            # Unless it is asked to say so, a driver goes on in silence after it resets the GPU.
+            for extra in ([on_reset, _LOSE_CONTEXT_ON_RESET], []):
+                wishes = [_MAJOR, major, _MINOR, minor, *extra, _NONE]
+                if context := egl.eglCreateContext(display, config[0], ffi.NULL, wishes):
+                    size = [_WIDTH, 1, _HEIGHT, 1, _NONE]
+                    surface = egl.eglCreatePbufferSurface(display, config[0], size)
+                    return bool(egl.eglMakeCurrent(display, surface, surface, context))
         return False
 
 

@@ -13,6 +13,7 @@ from texelrt.backends.gl.passes import Passes, Resources
 from texelrt.backends.gl.programs import Linked, Programs
 from texelrt.backends.gl.textures import Pool, Texture
 from texelrt.backends.shaders import ShaderStore
+from texelrt.errors import DeviceError
 from texelrt.flags import Flags
 from texelrt.kernels.fragment import FragmentTarget
 from texelrt.kernels.grids import Edges
@@ -63,14 +64,21 @@ class GlEngine:
         return Passes(plan, programs, weights, self._shared)
 
     def _place(self, constants: list[Tensor]) -> dict[Tensor, Texture]:
-        for tensor in constants:
-            array, storage = tensor.array, tensor.storage
-            if array is not None and weight_key(tensor) not in self._weights:
+        new = {weight_key(t): t for t in constants if weight_key(t) not in self._weights}
+        try:
+            for key, tensor in new.items():
+                array, storage = tensor.array, tensor.storage
+                assert array is not None
                 rows, grid = packing.pack(array, storage), packing.grid_of(storage, array.shape)
                 texture = Texture(self._gpu, storage.texel_bytes, grid, self._shared.stats)
-                self._weights[weight_key(tensor)] = texture, array
+                self._weights[key] = texture, array
                 texture.write(rows)
-        self._gpu.check("uploading the weights")
+            self._gpu.check("uploading the weights")
+        except DeviceError as error:
+            for key in new.keys() & self._weights.keys():
+                self._weights.pop(key)[0].free()
+            total = sum(tensor.storage.bytes(tensor) for tensor in new.values())
+            raise DeviceError(f"{error}; the weights need {total:,} bytes") from None
         return {tensor: self._weights[weight_key(tensor)][0] for tensor in constants}
 
     def close(self) -> None:

@@ -6,13 +6,13 @@ That lets any thread use a session, and leaves alone any context that the applic
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
+from texelrt.backends import forks
 from texelrt.backends.base import Device
 from texelrt.backends.gl.api import Api, ffi, generate
 from texelrt.errors import DeviceError
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 _MAX_TEXTURE_SIZE, _MAX_VIEWPORT_DIMS = 0x0D33, 0x0D3A
 _RENDERER, _VERSION, _EXTENSIONS, _NUM_EXTENSIONS = 0x1F01, 0x1F02, 0x1F03, 0x821D
 _NUM_PROGRAM_BINARY_FORMATS, _UNPACK_ALIGNMENT = 0x87FE, 0x0CF5
-_ERRORS = {0x0505: "the device is out of memory", 0x0507: "the device was lost"}
+_OUT_OF_MEMORY, _CONTEXT_LOST = 0x0505, 0x0507
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software")
 _TIMERS = {b"GL_EXT_disjoint_timer_query", b"GL_ARB_timer_query"}
 
@@ -31,13 +31,14 @@ _gpus: list[Gpu] = []
 
 
 def gpus() -> list[Gpu]:
+    """A device that was lost gets a new context."""
     with _lock:
-        if not _gpus:
-            for display in Api().displays():
-                gpu = Gpu()
-                if gpu.call(gpu.open, display, len(_gpus)):
-                    _gpus.append(gpu)
-                    atexit.register(gpu.wait)
+        for index, old in enumerate(_gpus):
+            if old.lost:
+                _gpus[index] = _opened(old.display, index) or old
+        for display in [] if _gpus else Api().displays():
+            if gpu := _opened(display, len(_gpus)):
+                _gpus.append(gpu)
         if not _gpus:
             raise DeviceError(
                 "no EGL driver offers OpenGL ES 3.0 or OpenGL 3.3; "
@@ -46,40 +47,67 @@ def gpus() -> list[Gpu]:
         return _gpus
 
 
+def _opened(display: Any, index: int) -> Gpu | None:
+    gpu = Gpu(display)
+    return gpu if gpu.call(gpu.open, index) else None
+
+
+class _Job(NamedTuple):
+    work: Callable[[], Any]
+    # Queues, and not futures, because Ctrl-C cannot leave one locked.
+    reply: SimpleQueue[tuple[Any, BaseException | None]]
+    from_main: bool
+
+
 class Gpu:
-    def __init__(self) -> None:
-        self.gl = Api()
-        self._process = os.getpid()
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]]
-        self._jobs = SimpleQueue()
+    def __init__(self, display: Any) -> None:
+        self.gl, self.display = Api(), display
+        self.lost = self._exiting = False
+        self._jobs: SimpleQueue[_Job] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="texelrt-gl", daemon=True)
         self._thread.start()
+        atexit.register(self._exit)
 
     def _serve(self) -> None:
         while True:
-            _work(*self._jobs.get())
+            self._do(self._jobs.get())
 
-    def post(self, function: Callable[..., Result], *args: Any) -> Future[Result]:
+    def _do(self, job: _Job) -> None:
+        if job.from_main or not self._exiting:
+            try:
+                job.reply.put((job.work(), None))
+            except BaseException as error:
+                job.reply.put((None, error))
+
+    def _exit(self) -> None:
+        """No daemon thread's work may be in the driver while the process takes it down."""
+        self._exiting = True
+        self.wait()
+
+    def post(self, function: Callable[..., object], *args: Any) -> _Job:
         """Queues work for the device's thread. It is safe in a finalizer."""
-        future: Future[Result] = Future()
-        self._jobs.put((future, function, args))
-        return future
+        from_main = threading.get_ident() == threading.main_thread().ident
+        job = _Job(partial(function, *args), SimpleQueue(), from_main)
+        self._jobs.put(job)
+        return job
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
-        if os.getpid() != self._process:
-            raise DeviceError("a GL device does not survive a fork; use the 'spawn' start method")
-        return self.post(function, *args).result()
+        forks.before_using_a_driver()
+        result, error = self.post(function, *args).reply.get()
+        if error:
+            raise error
+        return cast(Result, result)
 
     def wait(self) -> None:
         """Waits for what is queued, unless a garbage collection on the device's thread asks."""
-        if os.getpid() == self._process and threading.current_thread() is not self._thread:
-            self.call(int)
+        if not forks.inherited and threading.current_thread() is not self._thread:
+            self.call(lambda: None)
 
     # The rest runs on the device's thread.
 
-    def open(self, display: Any, index: int) -> bool:
+    def open(self, index: int) -> bool:
         gl = self.gl
-        if not gl.make_current(display):
+        if not gl.make_current(self.display):
             return False
         gl.glBindVertexArray(generate(gl.glGenVertexArrays))
         gl.glPixelStorei(_UNPACK_ALIGNMENT, 1)
@@ -106,12 +134,10 @@ class Gpu:
         return list(values)
 
     def check(self, doing: str) -> None:
-        if code := self.gl.glGetError():
-            raise DeviceError(f"{_ERRORS.get(code, f'GL error {code:#x}')}, while {doing}")
-
-
-def _work(future: Future[Any], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    try:
-        future.set_result(function(*args))
-    except BaseException as error:
-        future.set_exception(error)
+        code = self.gl.glGetError()
+        self.lost |= code == _CONTEXT_LOST
+        if self.lost:
+            raise DeviceError("the device was lost; open a new session")
+        if code:
+            fault = "the device is out of memory" if code == _OUT_OF_MEMORY else f"error {code:#x}"
+            raise DeviceError(f"{doing} failed: {fault}")

@@ -123,10 +123,12 @@ class Passes:
             self._resize(symbols)
         textures = {**self._weights, **self._textures}
         for tensor, feed in zip(self._plan.inputs, feeds, strict=True):
-            if isinstance(feed, GlArray):
+            if isinstance(feed, np.ndarray):
+                textures[tensor].write(packing.pack(feed, tensor.storage))
+            elif isinstance(feed, GlArray) and feed.texture.gpu is self._gpu:
                 textures[tensor] = feed.texture
             else:
-                textures[tensor].write(packing.pack(np.asarray(feed), tensor.storage))
+                raise DeviceError("an input was on a device that was lost")
         return textures
 
     def _draw(
@@ -175,9 +177,16 @@ class Passes:
             self._release()
             try:
                 self._assign()
-            except DeviceError:
+            except DeviceError as error:
+                if self._gpu.lost:
+                    raise
+                placed = sum(texture.bytes for texture in set(self._textures.values()))
                 self._release()
-                raise
+                self._room.clear()
+                raise DeviceError(
+                    f"{error}; this run needs {max(placed, *numbers.sizes):,} bytes or more "
+                    "beside the weights; try smaller inputs"
+                ) from None
             finally:
                 self._shared.drop_unused()
         self._symbols, self._shapes = symbols, numbers.shapes

@@ -45,6 +45,7 @@ class Programs:
     def compiled(self, shader: Shader) -> Linked:
         gl, program = self._gl, self._names[shader.key]
         if not self._ask(program, _LINK_STATUS):
+            self._gpu.check("linking")
             first, second = ffi.new("char[4096]"), ffi.new("char[4096]")
             gl.glGetShaderInfoLog(self._fresh[shader.key], len(first), ffi.NULL, first)
             gl.glGetProgramInfoLog(program, len(second), ffi.NULL, second)
