@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from texelrt.errors import InputError, ModelError
 from texelrt.ops.attention import (
@@ -111,7 +112,7 @@ def _unpacked(x: Tensor, count: int) -> list[Tensor]:
     return [compose.reshape(_pick(x, 3, at), (batch, length, heads * size)) for at in range(count)]
 
 
-@op("MultiHeadAttention", domain=DOMAIN, word="attention")
+@op("MultiHeadAttention", domain=DOMAIN)
 def multi_head_attention(
     call: Call,
     q: Tensor,
@@ -140,6 +141,16 @@ def multi_head_attention(
     return [join_heads(attend(q, k, v, masks, call.attribute("scale", 0) or None).output), k, v]
 
 
+def _shared(call: Call, make: Callable[[], Tensor], *sources: Tensor | Dim) -> Tensor:
+    """Every layer needs the same places and angles, so they are made once from their sources."""
+    held = [x.array if isinstance(x, Tensor) and x.array is not None else x for x in sources]
+    key = tuple(str(x) if isinstance(x, int) else id(x) for x in held)
+    if key not in call.tracing.memo:
+        call.tracing.memo[key] = make(), held
+    result: Tensor = call.tracing.memo[key][0]
+    return result
+
+
 def _written(past: Tensor | None, new: Tensor, starts: Tensor, length: Dim) -> Tensor:
     """A cache of `length` places, with `new` at each batch's start and zeros after it."""
     shape = compose.resized(new.shape, 2, length)
@@ -155,7 +166,7 @@ def _written(past: Tensor | None, new: Tensor, starts: Tensor, length: Dim) -> T
     return tensor(shape, new.dtype, element)
 
 
-@op("GroupQueryAttention", domain=DOMAIN, word="attention")
+@op("GroupQueryAttention", domain=DOMAIN)
 def group_query_attention(
     call: Call,
     q: Tensor,
@@ -195,12 +206,14 @@ def group_query_attention(
         valid = (lasts[b] >= 0) & (lasts[b] < total) & (value >= 0)
         return ex.require(valid, value, "seqlens_k is out of range")
 
-    starts = tensor([batch], INT32, start)
+    starts = _shared(call, lambda: tensor([batch], INT32, start), last_places, total, count)
     if call.attribute("do_rotary", 0):
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        positions = positions or tensor([batch, count], INT32, lambda b, i: starts[b] + i)
-        cos, sin = rows_at(cos, positions), rows_at(sin, positions)
+        places = positions or _shared(
+            call, lambda: tensor([batch, count], INT32, lambda b, i: starts[b] + i), starts
+        )
+        cos, sin = (_shared(call, partial(rows_at, x, places), x, places) for x in (cos, sin))
         q, k = (rotate(x, cos, sin, call.attribute("rotary_interleaved", 0)) for x in (q, k))
     k = _written(past_key, k, starts, max(total, room))
     v = _written(past_value, v, starts, max(total, room))

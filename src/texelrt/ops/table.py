@@ -42,6 +42,8 @@ def op(*names: str, domain: str = "", word: str = "{}") -> Callable[[_L], _L]:
 class Tracing(Protocol):
     """What the runtime does for a lowering."""
 
+    memo: dict[Any, Any]  # for tensors that several nodes of a stage would each make alike
+
     def contents(self, tensor: Tensor, from_data: bool) -> Array: ...
 
     def draw(self, seeded: Node | None) -> tuple[Tensor, int]: ...

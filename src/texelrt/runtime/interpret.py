@@ -25,6 +25,7 @@ _MOST_TERMS = 2**22  # in memory at once
 class Interpreter:
     def __init__(self, run: Callable[[Node, Mapping[str, Any]], dict[str, Any]]) -> None:
         self._run = run
+        self.memo: dict[Any, Any] = {}
 
     def run(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
         entry = OPS[node.domain, node.op_type]

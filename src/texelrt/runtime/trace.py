@@ -46,6 +46,7 @@ class Tracer:
         self.feeds = Feeds(self.scope, program.context.literal_sizes)
         # A tensor, or what the host folded, which need not have a GPU form.
         self.results: dict[str, Any] = {}
+        self.memo: dict[Any, Any] = {}
         self._fed: dict[str, Tensor] = {}
         self._position = self._asked = 0
         self._draws: Counter[Node | None] = Counter()
