@@ -25,7 +25,7 @@ from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div
 
 _WORD, _BITS = 32, NUMPY["u32"]
-_FIRST_BOXES, _FIRST_ROUNDS = 1024, 6
+_FIRST_BOXES, _FIRST_ROUNDS = 1024, 12
 _MOST_STORED_WORDS = 2**22  # of overlaps, which GL's smallest texture holds; more are recomputed
 _UNSETTLED, _TOO_FEW = -1, -2
 
