@@ -131,3 +131,11 @@ def test_an_index_that_goes_through_a_view_is_computed_once():
     ]
     feeds = {"x": floats(3, 9), "i": np.array([1, 0, 2, 4])}
     assert check(model_of(nodes, feeds, constants={"axis": 0}), feeds).dispatches == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "webgpu"}, {"storage": "texture"}])
+def test_compute_shaders_scatter_in_a_fixed_number_of_passes(options):
+    order, updates = np.random.default_rng(0).permutation(20_001), floats(20_001)
+    inputs = np.zeros_like(updates), order, updates
+    want = [updates[np.argsort(order)]]
+    assert check_op(options, "ScatterElements", *inputs, want=want).dispatches <= 10

@@ -99,6 +99,8 @@ class _Fuser:
     def _schedulable(self, tensor: Tensor, source: Primitive) -> Primitive:
         if isinstance(source, LastPlaces):
             self.outliner.made.add(tensor)
+            if self.target.cooperates:
+                return source
             tensor.source = source = source.searched(tensor)
         attention = (
             find_attention(source) if self.merge and isinstance(source, Contraction) else None

@@ -267,4 +267,4 @@ def _time(gpu: Gpu, dispatches: Sequence[Dispatch]) -> Array:
     finally:
         results.free()
     period: float = lib.wgpuQueueGetTimestampPeriod(gpu.queue)
-    return np.maximum(ticks[1::2] - ticks[::2], 0) * (period * 1e-9)
+    return np.asarray(np.maximum(ticks[1::2] - ticks[::2], 0) * (period * 1e-9))
