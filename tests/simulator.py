@@ -251,8 +251,10 @@ class _Dispatch:
         (memory, by_columns), result = value.data, self._matrix_zero(value, live)
         lines = result.swapaxes(1, 2) if by_columns else result
         count, length = lines.shape[1:]
-        active, places = self.matrix_words(memory, live, index, stride, count, length // 2, False)
-        lines[active] = self.memory[memory][places].view(np.float16).reshape(-1, count, length)
+        dtype = np.dtype(np.float32 if value.type.startswith("matrix:sum") else np.float16)
+        each = length * dtype.itemsize // 4
+        active, places = self.matrix_words(memory, live, index, stride, count, each, False)
+        lines[active] = self.memory[memory][places].view(dtype).reshape(-1, count, length)
         return result
 
     def _matrix_multiply_add(self, value, live, a, b, total):

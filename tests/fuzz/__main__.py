@@ -24,7 +24,8 @@ def work(target, seeds, deadline):
             place = traceback.extract_tb(error.__traceback__)[-1]
             text = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             where = f"{os.path.basename(place.filename)}:{place.lineno}"
-            print(f"failed {target} {seed} at {where}: {text}", flush=True)
+            word = "refused" if "cannot be cut to fit the 4,096" in text else "failed"
+            print(f"{word} {target} {seed} at {where}: {text}", flush=True)
 
 
 def supervise(target, seeds, deadline):
@@ -64,7 +65,8 @@ def main():
     with ThreadPoolExecutor(len(shares)) as pool:
         counts = sum(pool.map(lambda share: supervise(*share), shares), Counter())
     for target in given.targets:
-        print(f"{target}: {counts[target, 'passed']} passed, {counts[target, 'failed']} failed")
+        outcomes = (f"{counts[target, word]} {word}" for word in ("passed", "refused", "failed"))
+        print(f"{target}: {', '.join(outcomes)}")
     return any(word == "failed" for _, word in counts)
 
 

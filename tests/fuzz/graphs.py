@@ -8,7 +8,7 @@ from gpu_tools import model_of
 from onnx import helper
 
 RUNS = 4
-SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17, 32, 33, 70]
+SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17, 32, 33, 70, 132]
 MOST_ELEMENTS = 12_000
 
 

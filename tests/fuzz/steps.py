@@ -298,3 +298,55 @@ def pool(g):
     x = g.pick(FLOAT, 3)
     dims, window = _window(g, x, dilates=False)
     return g.op(g.choice(["MaxPool", "AveragePool"]), [x], [*x.dims[:2], *dims], **window)
+
+
+@step(1)
+def conv_transpose(g):
+    x = g.pick(FLOAT, 3)
+    need(x.rank <= 4)
+    kernel, strides = g.choices([2, 3], k=x.rank - 2), g.choices([1, 2], k=x.rank - 2)
+    shape = [literal(x.dims[1]), g.choice([1, 3, 4]), *kernel]
+    weights = g.operand(list(map(fixed, shape)), scale=(shape[0] * np.prod(kernel)) ** -0.7)
+    dims = [(d - 1) * s + k for d, s, k in zip(x.dims[2:], strides, kernel, strict=True)]
+    return g.op("ConvTranspose", [x, weights], [x.dims[0], fixed(shape[1]), *dims], strides=strides)
+
+
+@step(1)
+def resize(g):
+    x, mode = g.pick(FLOAT, 4), g.choice(["nearest", "linear"])
+    need(x.rank == 4)
+    scales = [1, 1, *g.choices([1, 2, 3], k=2)]
+    dims = [dim * scale for dim, scale in zip(x.dims, scales, strict=True)]
+    return g.op("Resize", [x, None, g.constant(scales, FLOAT)], dims, mode=mode)
+
+
+@step(1)
+def instance_norm(g):
+    x = g.pick(FLOAT, 3)
+    parameters = [g.operand(x.dims[1:2], scale=0.5) for _ in range(2)]
+    return g.op("InstanceNormalization", [x, *parameters], epsilon=0.25)
+
+
+@step(1)
+def top_k(g):
+    x = g.pick(FLOAT, 1)
+    axis = g.randrange(x.rank)
+    k = g.randint(1, x.dims[axis].min())
+    y = g.op("TopK", [x, g.ints([k])], _with(x.dims, axis, fixed(k)), exact=True, axis=axis)
+    g.nodes[-1].output.append(f"{y.name}_indices")
+    return y
+
+
+@step(1)
+def triangle(g):
+    return g.op("Trilu", [g.pick(FLOAT, 2), g.ints(g.randint(-2, 2))], upper=g.randint(0, 1))
+
+
+@step(1)
+def quantized_matmul(g):
+    x, columns = g.pick(FLOAT, 1), g.choice([1, 3, 8, 20])
+    depth = literal(x.dims[-1])
+    codes = g.constant(g.numbers.integers(-128, 128, (depth, columns)), np.int8)
+    scales = g.constant(g.numbers.uniform(0.5, 1, columns) / 64 / depth**0.7, FLOAT)
+    weights = g.op("DequantizeLinear", [codes, scales], dtype=FLOAT, axis=1)
+    return g.op("MatMul", [x, weights], [*x.dims[:-1], fixed(columns)])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
 
 from texelrt.kernels import scalars
 from texelrt.kernels.context import Context
@@ -109,6 +109,19 @@ class Emitter:
         child._parent, child._binds = self, binds
         return child
 
+    @contextmanager
+    def _forgetting(self) -> Iterator[None]:
+        """For a loop: what its body asks of the emitters around it is out of scope after it."""
+        emitters = [self]
+        while parent := emitters[-1]._parent:
+            emitters.append(parent)
+        caches: list[dict[Any, Any]] = [c for e in emitters for c in (e.values, e._indices)]
+        lengths = list(map(len, caches))
+        yield
+        for cache, length in zip(caches, lengths, strict=True):
+            while len(cache) > length:
+                cache.popitem()
+
     def _emit(self, expr: Expr) -> Sequence[Scalar]:
         b, context = self.b, self.context
         match expr.op:
@@ -161,7 +174,7 @@ class Emitter:
         steps = _unrolling(expr.binds, len(self.lanes))
         looped = [v for v in expr.binds if not (isinstance(v.extent, int) and v.extent == steps[v])]
         totals = [Accumulator(b, scalars.constant(b, start)) for _ in self.lanes] if looped else []
-        with ExitStack() as loops:
+        with self._forgetting(), ExitStack() as loops:
             firsts = dict.fromkeys(expr.binds, Index.of(0))
             for variable in looped:
                 count = variable.extent // steps[variable]
@@ -190,7 +203,7 @@ class Emitter:
         longest = counts[0]
         for count in list(dict.fromkeys(counts))[1:]:
             longest = b.apply("max", longest, count)
-        with b.loop(longest) as counter:
+        with self._forgetting(), b.loop(longest) as counter:
             live = [b.const(True, "bool") if n is longest else counter < n for n in counts]
             step = {variable: self.context.hold(counter, variable.extent)}
             inner = self._child([{**lane, **step} for lane in self.lanes], live, expr.binds)
