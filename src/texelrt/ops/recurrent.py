@@ -8,7 +8,6 @@ directions and every sequence take all steps; the results are picked from the st
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from texelrt.errors import InputError
@@ -203,21 +202,24 @@ def _results(
 
 
 def _as_loop(node: Node) -> Graph:
+    name = node.name or next(filter(None, node.outputs))
+
     def part(work: Callable[..., object], inputs: Sequence[str], outputs: Sequence[str]) -> Node:
+        # It is of no opset, since no schema describes its inputs.
         attributes = node.attributes | {_PART: work}
-        return replace(node, inputs=list(inputs), outputs=list(outputs), attributes=attributes)
+        return Node(node.op_type, list(inputs), list(outputs), attributes, name, opset=0)
 
     def ports(*names: str) -> list[Port]:
         return [Port(name, "", None, None) for name in names if name]
 
     names = "blocks first drive number going before after block last states"
     blocks, first, drive, number, going, before, after, block, last, states = (
-        f"\0{name}" for name in names.split()
+        f"\0{word}" for word in names.split()
     )
     weights = [node.inputs[at] if at < len(node.inputs) else "" for at in (2, 3, 7)]
     step = part(_block, [number, before, drive, *weights], [after, block])
     body = Graph([step], ports(number, going, before), ports(going, after, block), {})
-    loop = Node("Loop", [blocks, "", first], [last, states], {"body": body}, node.name, opset=16)
+    loop = Node("Loop", [blocks, "", first], [last, states], {"body": body}, name, opset=16)
     loop.captures = list(filter(None, [drive, *weights]))
     begin = part(_begin, node.inputs, [blocks, first, drive])
     end = part(_end, [states, *node.inputs], node.outputs)

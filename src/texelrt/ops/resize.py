@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from texelrt.errors import InputError, UnsupportedError
+from texelrt.limits import check_shape as check_limits
 from texelrt.ops.checks import (
     distinct_axes,
     one_of,
@@ -194,6 +195,7 @@ def _resize(
         size, box, shape = x.shape[axis], bounds[at :: len(chosen)], resized(shape, axis, length)
         if length > 0 and (scale[0] != scale[1] or box != [0, 1]):
             axes.append(Axis(axis, size, length, scale, _line(mode, size, length, scale, box)))
+    check_limits("the result", list(map(hint, shape)), InputError)
     read = _reader(call, x, axes)
 
     def element(*at: Index) -> Expr:

@@ -13,9 +13,10 @@ from texelrt.ops.checks import (
 from texelrt.ops.interpolation import Tap, blend, cubic_taps, linear_taps, narrowed
 from texelrt.ops.padding import reflected
 from texelrt.ops.table import Call, op
+from texelrt.ops.windows import channels_last
 from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
-from texelrt.primitives.compose import show
+from texelrt.primitives.compose import in_order, show
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Tensor, tensor
 from texelrt.primitives.types import FLOAT32
@@ -116,9 +117,9 @@ def roi_align(call: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
             _image_number(images[roi], x.shape[0]).cast("f32"),
         ),
     )
-    return tensor(
-        (images.shape[0], x.shape[1], *bins), x.dtype, lambda *at: _bin(call, x, boxes, bins, at)
-    )
+    shape = (images.shape[0], x.shape[1], *bins)
+    y = tensor(shape, x.dtype, lambda *at: _bin(call, x, boxes, bins, at))
+    return in_order(y, channels_last(4))  # the channels share all the work on coordinates
 
 
 def _bin(call: Call, x: Tensor, boxes: Tensor, bins: Sequence[int], at: Sequence[Index]) -> Expr:
