@@ -42,7 +42,7 @@ def test_one_plan_serves_every_length(config):
     model = model_of([node], {"x": floats(1)}, "yc", constants, shapes={"x": ["time", 1, 2]})
     compiled = set()
     with open_session(model, **config) as session:
-        for length in (75, 301, 5, 64):
+        for length in (75, 301, 128, 97):
             feeds = {"x": floats(length, 1, 2)}
             for got, want in zip(session.run(None, feeds), expected(model, feeds), strict=True):
                 assert_close(got, want)
