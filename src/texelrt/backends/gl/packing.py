@@ -44,7 +44,7 @@ def _matching_views(array: Array, elements: Array, storage: Texels) -> list[tupl
     """Pairs of views that hold the same elements. They leave out the padding."""
     texels = tuple(map(hint, storage.texels(array.shape)))
     ones = [axis for axis in range(array.ndim) if axis not in storage.axes]
-    stored = array.transpose(*ones, *storage.axes)[(*[0] * len(ones), ...)]
+    stored = np.squeeze(array.transpose(*ones, *storage.axes), tuple(range(len(ones))))
     if not storage.packed:
         return [(stored, np.ndarray(texels, elements.dtype, elements))]
     stored = np.atleast_2d(stored)
