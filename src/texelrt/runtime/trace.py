@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -190,12 +190,21 @@ class Tracer:
         return array
 
 
+class _Origin(NamedTuple):
+    """Not the call itself: the table of expressions holds what each load reads, so a way from a
+    tensor back to the tracer would keep all the tensors, and the weights, for ever."""
+
+    label: str
+    word: str
+
+
 def _credit(outputs: Sequence[Tensor | None], call: Call, since: int | None = None) -> None:
     """Marks the tensors that a node made, so that kernels can name their nodes."""
+    origin = _Origin(call.label, call.word)
     waiting = [tensor for tensor in outputs if tensor is not None]
     while waiting:
         tensor = waiting.pop()
-        if isinstance(tensor.source, Primitive) and tensor.origin is not call:
+        if isinstance(tensor.source, Primitive) and tensor.origin is not origin:
             if tensor.origin is None or (since is not None and tensor.serial > since):
-                tensor.origin = call
+                tensor.origin = origin
                 waiting += reads(tensor.source.exprs)
