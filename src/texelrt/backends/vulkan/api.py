@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
+from importlib import util
+from importlib.machinery import PathFinder
 from typing import Any
 
 from texelrt.errors import DeviceError
@@ -13,13 +16,26 @@ CURE = (
     "on macOS, MoltenVK)"
 )
 
+_LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.dylib"}
+
+
+def _declarations() -> Any:
+    """Importing the package would also run its megabyte of wrappers: up to 0.3 s of each start."""
+    package = util.find_spec("vulkan")
+    spec = package and PathFinder.find_spec("_vulkancache", package.submodule_search_locations)
+    if not (spec and spec.loader):
+        raise DeviceError("the Python package vulkan is missing; pip install vulkan")
+    module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.ffi
+
+
+ffi: Any = _declarations()
 try:
-    import vulkan as vk
+    lib: Any = ffi.dlopen(_LOADERS.get(sys.platform, "libvulkan.so.1"))
 except OSError as error:
     raise DeviceError(f"there is no Vulkan loader; {CURE}") from error
-
-ffi: Any = vk.ffi
-lib: Any = vk.lib
+vk: Any = lib  # the same object holds the constants
 NULL: Any = ffi.NULL
 __all__ = ["CURE", "NULL", "Structs", "check", "create", "ffi", "lib", "listed", "vk"]
 
