@@ -1,6 +1,6 @@
 """Runs ONNX's node tests.
 
-python tests/node_suite.py [PATTERN] [--backend gl] [--allow-host] [--quiet] [--trace]
+python tests/node_suite.py [PATTERN] [--backend gl] [--allow-host] [--quiet] [--trace] [--record]
 """
 
 import argparse
@@ -26,10 +26,41 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 
 import texelrt.backend
 
+_LABELS = r" \('[^)]*\)| '[^']*'(?= would)"
+
 
 class Outcome(NamedTuple):
-    status: str  # "pass", "refused", "random", "WRONG" or "CRASH"
+    status: str  # "pass", "refused", "inexact", "random", "WRONG" or "CRASH"
     reason: str = ""
+
+    @property
+    def summary(self):
+        """The outcome without the names of nodes, as the lists have it."""
+        reason = self.reason.rpartition("; a GPU holds ")
+        text = f"a GPU holds {reason[2]}" if reason[1] else re.sub(_LABELS, "", self.reason)
+        return f"{self.status}: {text}"
+
+
+def list_path(strict):
+    return Path(__file__).with_name("node_cases") / ("strict.txt" if strict else "with-host.txt")
+
+
+def listed(strict):
+    """The summary of each case that does not pass. Names are indented below what they share."""
+    found, summary = {}, None
+    for line in list_path(strict).read_text().splitlines():
+        if line.startswith(" "):
+            found[line.strip()] = summary
+        else:
+            summary = line
+    return found
+
+
+def record(summaries, strict):
+    lines = []
+    for summary in sorted(set(summaries.values())):
+        lines += [summary, *(f"    {n}" for n in sorted(summaries) if summaries[n] == summary)]
+    list_path(strict).write_text("".join(f"{line}\n" for line in lines))
 
 
 @functools.cache
@@ -80,26 +111,35 @@ def _compare(got, want, rtol):
             np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol)
 
 
+def _judged(case, results, wanted):
+    if case.name.startswith("test_bernoulli"):
+        (got,), (want,) = results, wanted
+        _compare(np.where((got == 0) | (got == 1), want, got), want, 0)
+        return Outcome("random", "it runs, but what is expected is one draw of NumPy's generator")
+    try:
+        _compare(results, wanted, case.rtol)
+    except AssertionError:
+        if getattr(wanted[0], "dtype", None) != ml_dtypes.bfloat16:
+            raise
+        _compare(results, wanted, 2**-6)  # what ONNX's own runner allows
+        return Outcome("inexact", "within two steps of bfloat16, in which NumPy did every sum")
+    return Outcome("pass")
+
+
 def run_case(case, **options):
     """Only an UnsupportedError is a refusal: every case is a valid model with valid inputs."""
-    for inputs, outputs in case.data_sets:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                results = texelrt.backend.run_model(case.model, _value(list(inputs)), **options)
-        except texelrt.UnsupportedError as error:
-            return Outcome("refused", str(error))
-        except Exception as error:
-            return Outcome("CRASH", f"{error!r}\n{traceback.format_exc()}")
-        try:
-            if case.name.startswith("test_bernoulli"):
-                # What is expected is one draw from NumPy's generator, which ONNX does not ask for.
-                (got,), (want,) = results, _value(list(outputs))
-                _compare(np.where((got == 0) | (got == 1), want, got), want, 0)
-                return Outcome("random", "it runs, but the expected values are one draw of NumPy's")
-            _compare(list(results), _value(list(outputs)), case.rtol)
-        except AssertionError as error:
-            return Outcome("WRONG", " ".join(str(error).split())[:160] + f"\n{error}")
-    return Outcome("pass")
+    ((inputs, outputs),) = case.data_sets
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            results = texelrt.backend.run_model(case.model, _value(list(inputs)), **options)
+    except texelrt.UnsupportedError as error:
+        return Outcome("refused", str(error))
+    except Exception as error:
+        return Outcome("CRASH", f"{error!r}\n{traceback.format_exc()}")
+    try:
+        return _judged(case, list(results), _value(list(outputs)))
+    except AssertionError as error:
+        return Outcome("WRONG", " ".join(str(error).split())[:160] + f"\n{error}")
 
 
 def main():
@@ -109,17 +149,24 @@ def main():
     parser.add_argument("--allow-host", action="store_true", help="run without strict")
     parser.add_argument("--quiet", action="store_true", help="print no passes")
     parser.add_argument("--trace", action="store_true", help="print tracebacks and wrong values")
+    parser.add_argument("--record", action="store_true", help="update the list in node_cases")
     args = parser.parse_args()
-    totals = collections.Counter()
+    strict, totals = not args.allow_host, collections.Counter()
+    summaries = listed(strict)
     for name, case in cases().items():
         if re.search(args.pattern, name):
             start = time.process_time()
-            status, reason = run_case(case, backend=args.backend, strict=not args.allow_host)
+            status, reason = outcome = run_case(case, backend=args.backend, strict=strict)
             totals[status] += 1
+            summaries.pop(name, None)
+            if status not in ("pass", "WRONG", "CRASH"):
+                summaries[name] = outcome.summary
             if status != "pass" or not args.quiet:
                 shown = reason if args.trace else reason.partition("\n")[0]
                 print(f"{status:8}{time.process_time() - start:5.2f}s {name} {shown}", flush=True)
     print(", ".join(f"{count} {status}" for status, count in totals.most_common()))
+    if args.record:
+        record(summaries, strict)
     return bool(totals["WRONG"] or totals["CRASH"])
 
 

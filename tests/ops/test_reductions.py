@@ -1,5 +1,6 @@
 """Reductions, and the norms that are built on them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from gpu_tools import check, check_op, floats, model_of, open_session
@@ -101,3 +102,8 @@ def test_determinants(config):
     x = floats(3, 4, 4)
     x[0, 0, 0] = x[1, :, 1] = 0
     check_op(config, "Det", x, want=[np.linalg.det(x.astype(np.float64)).astype(np.float32)])
+
+
+def test_a_long_softmax_in_bfloat16_attention_sums_to_one():
+    q, k, v = (np.ones((1, 1, length, 2), ml_dtypes.bfloat16) for length in (1, 1024, 1024))
+    check_op({}, "Attention", q, k, v, want=[q], opset=23)

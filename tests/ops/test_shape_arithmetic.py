@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats, model_of, open_session
+from gpu_tools import assert_close, check, expected, floats, model_of, open_session
 from onnx import TensorProto, helper
 
 node = helper.make_node
@@ -51,3 +51,10 @@ def test_one_plan_serves_every_size(chain):
             feeds = {"x": floats(size)}
             assert_close(session.run(None, feeds)[0], expected(model, feeds)[0])
         assert session.stats.plans_built == 1
+
+
+def test_a_size_that_a_kernel_reads_before_a_shape_does():
+    nodes = [node("Shape", "x", "n"), node("Add", "nn", "m"), node("Cast", "m", "f", to=1)]
+    nodes += [node("Mul", "xf", "a"), node("Tile", "am", "y")]
+    feeds = {"x": floats(3)}
+    check(model_of(nodes, feeds, shapes={"x": ["n"]}), feeds)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from texelrt.errors import InputError, ModelError
-from texelrt.ops.casts import cast
+from texelrt.ops.casts import cast, rounded
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
@@ -18,7 +18,7 @@ from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Tensor, constant, tensor
 from texelrt.primitives.types import BOOL, FLOAT32
 from texelrt.sizes.index import Index
-from texelrt.sizes.size import Dim, hint
+from texelrt.sizes.size import Dim, ceil_div, hint
 
 # Changes the score at a batch, a head, a query and a key.
 Mask: TypeAlias = Callable[[Expr, Index, Index, Index, Index], Expr]
@@ -92,17 +92,23 @@ def _rounded(function: Callable[..., Expr], *inputs: Tensor) -> Tensor:
     return cast(elementwise(function, *inputs, dtype=FLOAT32), inputs[0].dtype)
 
 
+_RUN = 8  # terms that are summed in bfloat16; a long sum would stop growing at 256
+
+
 def _coarse_softmax(scores: Tensor) -> Tensor:
     """ONNX takes the softmax in the scores' type. In bfloat16 each step's rounding shows."""
     scores = _rounded(lambda x: x, scores)
     powers = _rounded(fn.exp, _rounded(Expr.__sub__, scores, compose.reduce("peak", scores, [3])))
 
     def total(*at: Index) -> Expr:
-        def add(j: Index, so_far: Expr) -> Expr:
-            bits = (so_far + powers[[*at[:3], j]]).bitcast("u32")
-            return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).bitcast("f32")
+        def run(start: Index) -> Expr:
+            so_far = ex.const(0, "f32")
+            for j in range(_RUN):
+                term = compose.padded(powers, [*at[:3], start * _RUN + j])
+                so_far = rounded(so_far + term, scores.dtype)
+            return so_far
 
-        return ex.fold(scores.shape[3], ex.const(0, "f32"), add)
+        return ex.reduce("add", [ceil_div(scores.shape[3], _RUN)], run)
 
     return _rounded(Expr.__truediv__, powers, tensor((*scores.shape[:3], 1), FLOAT32, total))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from texelrt.errors import ModelError
+from texelrt.errors import ModelError, UnsupportedError
 from texelrt.limits import MAX_ELEMENTS
 from texelrt.ops.checks import (
     check_rank,
@@ -66,6 +66,11 @@ def _places(call: Call, x: Tensor, peaks: Tensor, window: Window) -> Tensor:
 @op("AveragePool", word="pool_average")
 def average_pool(call: Call, x: Tensor) -> Tensor:
     window = _window(call, x)
+    if call.attribute("count_include_pad", 0) and call.attribute("ceil_mode", 0):
+        if any(dilation > 1 for dilation in window.dilations):
+            raise UnsupportedError(
+                "ONNX and onnxruntime disagree on count_include_pad with ceil_mode and dilations"
+            )
 
     def element(*at: Index) -> Expr:
         count = ex.const(1.0, "f32")

@@ -17,7 +17,7 @@ from texelrt.plan.folding import Folder, foldable
 from texelrt.plan.outlining import Outliner, needs
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.sorting import LastPlaces
-from texelrt.primitives.tensor import Attention, Contraction, Fed, Map, Primitive, Tensor
+from texelrt.primitives.tensor import Attention, Contraction, Fed, Known, Map, Primitive, Tensor
 from texelrt.primitives.walk import ancestors, reads, substitute
 from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import Size, exact_quotient, hint, product
@@ -82,6 +82,10 @@ class _Fuser:
             self.uses[tensor][use] = None
 
     def _place(self, tensor: Tensor, uses: list[Use]) -> None:
+        if isinstance(tensor.source, Known) and tensor.array is None:
+            # It was found to hold sizes after these loads were written.
+            variables = tuple(map(Var, tensor.shape))
+            tensor.source = Map(variables, (tensor[list(map(Index.of, variables))],))
         if tensor in self.constant and isinstance(tensor.source, Map):
             if tensor.order or tensor.source.value.op != "load":
                 self.folder.fold(tensor)

@@ -16,12 +16,13 @@ from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import subgraphs
 from texelrt.graph.schemas import find_schema
 from texelrt.ops.table import OPS
-from texelrt.primitives.types import has_gpu_form
+from texelrt.primitives.types import DType, has_gpu_form
 from texelrt.runtime.context import Context
 from texelrt.runtime.control import is_control
 from texelrt.runtime.host import node_reads
 
 _MOST_NAMED = 3  # nodes of one op
+_CONTAINERS = {"seq(": "sequences", "map(": "maps", "optional(": "optional values"}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
@@ -33,13 +34,14 @@ def check_support(graph: Graph, context: Context, on_gpu: bool) -> None:
         nodes = list(dict.fromkeys(missing + announced))
         raise UnsupportedError(
             f"these ops or their types have no GPU form, and strict forbids the host: "
-            f"{_listed(nodes)}"
+            f"{_listed(nodes)}{_foreign_types(graph, nodes)}"
         )
     if missing:
         raise UnsupportedError(f"these ops are not supported: {_listed(missing)}")
     if announced:
         context.announced.update(announced)
-        warnings.warn(f"these ops run on the host: {_listed(announced)}", stacklevel=3)
+        types = _foreign_types(graph, announced)
+        warnings.warn(f"these ops run on the host: {_listed(announced)}{types}", stacklevel=3)
 
 
 def note_hosted(context: Context, node: Node, reason: str) -> None:
@@ -93,13 +95,35 @@ def _hosted(
             yield node, is_fixed
 
 
+def _foreign_types(graph: Graph, nodes: list[Node]) -> str:
+    """The end of a message: the types that bring these nodes to the host, as far as is declared."""
+    names = {name for node in nodes for name in (*node.inputs, *node.outputs)}
+    ports = [port for port in graph.inputs + graph.outputs if port.name in names]
+    dtypes = [port.dtype for port in ports] + list(map(_named_type, nodes))
+    dtypes += [x.dtype for name, x in graph.constants.items() if name in names]
+    kinds = {
+        "strings" if dtype.kind in "OU" else dtype.name
+        for dtype in dtypes
+        if dtype is not None and not has_gpu_form(dtype)
+    }
+    kinds |= {word for port in ports for kind, word in _CONTAINERS.items() if kind in port.type}
+    if any("Sequence" in node.op_type for node in nodes if node.op_type != "ReverseSequence"):
+        kinds.add("sequences")
+    return f"; a GPU holds no {' or '.join(sorted(kinds))}" if kinds else ""
+
+
 def _names_foreign_type(node: Node) -> bool:
+    dtype = _named_type(node)
+    return dtype is not None and not has_gpu_form(dtype)
+
+
+def _named_type(node: Node) -> DType | None:
     value = node.attributes.get("value")
     if isinstance(value, np.ndarray):
-        return not has_gpu_form(value.dtype)
+        return value.dtype
     code = next((node.attributes[key] for key in _TYPE_ATTRIBUTES if key in node.attributes), 0)
     known = isinstance(code, int) and code in onnx.helper.get_all_tensor_dtypes()
-    return known and not has_gpu_form(onnx.helper.tensor_dtype_to_np_dtype(code))
+    return onnx.helper.tensor_dtype_to_np_dtype(code) if known else None
 
 
 def _foreign_outputs(node: Node, foreign: set[str]) -> list[str]:
