@@ -77,11 +77,11 @@ class SavedPrograms:
 
     def save(self, programs: Mapping[Recipe, Sequence[Program]]) -> None:
         scope = self._scope
-        added = [atom.needs for atom in scope.atoms[self._atoms :]]
-        if any(len(needs) != 2 for needs in added):
+        added = scope.atoms[self._atoms :]
+        if any(atom.source != " // ".join(f"({dim})" for dim in atom.needs) for atom in added):
             return  # only quotients can be built again
         saved = {
-            "quotients": [list(map(_plain, needs)) for needs in added],
+            "quotients": [list(map(_plain, atom.needs)) for atom in added],
             "guards": [(_plain(size), test) for size, test in scope.guards],
             "multiples": [(_plain(size), n) for size, n in scope.multiples.items()],
             "kernels": [_kernel(programs[r], tensors) for r, tensors in self._tensors.items()],
