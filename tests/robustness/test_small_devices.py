@@ -1,5 +1,6 @@
 """Plans for devices with few bindings, small bindings and short patience."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +11,11 @@ from profiles import PROFILES, lowered, simulated
 
 import texelrt
 from texelrt.kernels import context
+from texelrt.ops.table import OPS, Op
 from texelrt.plan import work
 from texelrt.plan.outlining import LONGEST_EMULATED
+from texelrt.primitives import expr as ex
+from texelrt.primitives.tensor import tensor
 
 CRAMPED = PROFILES["cramped"]  # four bindings of 1024 floats
 
@@ -142,3 +146,42 @@ def test_a_long_sum_has_one_plan_for_many_lengths():
     profile = replace(PROFILES["least"], emulated=True)
     stats = agrees(simulated(model, profile), model, *runs)
     assert (stats.plans_built, stats.dispatches) == (1, 2)
+
+
+def as_op(monkeypatch, element):
+    """Makes Neg stand for a map of `element(x[i])`, and gives a model of it."""
+
+    def lower(call, x):
+        return tensor(x.shape, x.dtype, lambda i: element(x[i]))
+
+    monkeypatch.setitem(OPS, ("", "Neg"), Op(lower, "looping"))
+    return case("Neg", {"x": np.zeros(2, np.int32)})[0]
+
+
+def on_a_software_driver(model, **options):
+    return lowered(model, {"emulated": True}, **options)
+
+
+def test_a_loop_longer_than_a_software_driver_allows_runs_in_turns(monkeypatch, config):
+    def step(i, total):
+        return total * 3 ^ i
+
+    model = as_op(monkeypatch, lambda count: ex.fold(70_000, count, step, count))
+    counts, want = [69_999, 5], []
+    for count in counts:
+        want.append(functools.reduce(lambda t, i: step(i, t) % 2**32, range(count), count))
+    with on_a_software_driver(model, **config) as session:
+        (got,) = session.run(None, {"x": np.array(counts, np.int32)})
+    assert got.view(np.uint32).tolist() == want
+
+
+def test_loops_that_cannot_be_shortened_are_refused(monkeypatch):
+    def nested(x):
+        return ex.fold(301, x, lambda i, y: ex.reduce("max", [301], lambda j: y * i ^ j))
+
+    feeds = {"x": np.array([2**19, 1], np.int32)}
+    with pytest.raises(texelrt.UnsupportedError, match="software driver"):
+        on_a_software_driver(as_op(monkeypatch, nested)).run(None, feeds)
+    model = as_op(monkeypatch, lambda count: ex.fold(2**20, count, lambda i, x: x ^ i, count))
+    with pytest.raises(texelrt.InputError, match="software driver"):
+        on_a_software_driver(model).run(None, feeds)
