@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from texelrt.kernels.context import Context
 from texelrt.kernels.emit import Emitter, lane_at
@@ -73,7 +74,7 @@ def _general(context: Context, kernel: Kernel) -> None:
         choices = [
             _spread(context, variable, first, count, widths[variable])
             for variable, first, count in zip(
-                kernel.variables, unflatten(item, counts), counts, strict=True
+                kernel.variables, _deal(item, counts, list(widths.values())), counts, strict=True
             )
         ]
         lanes = [dict(zip(kernel.variables, at, strict=True)) for at in itertools.product(*choices)]
@@ -85,6 +86,22 @@ def _general(context: Context, kernel: Kernel) -> None:
             last = kernel.variables[-1]
             with context.b.when(context.below(item % counts[-1] + counts[-1] * step, last.extent)):
                 Emitter(context, [lane]).store(kernel, [value])
+
+
+def _deal(item: Index, counts: list[Dim], widths: list[int]) -> Sequence[Index]:
+    """An invocation's place on each axis. In a transpose, a workgroup takes a square patch."""
+    wide = [axis for axis, width in enumerate(widths) if width > 1]
+    if len(wide) < 2:
+        return unflatten(item, counts)
+    across, last = wide
+    down, along = lanes_in(counts[across], 8), lanes_in(counts[last], 8)
+    twice = lanes_in(counts[last] // along, 2)
+    patches = list(counts)
+    patches[across], patches[last] = counts[across] // down, counts[last] // (along * twice)
+    *places, half, row, column = unflatten(item, [*patches, twice, down, along])
+    places[across] = places[across] * down + row
+    places[last] = (places[last] * twice + half) * along + column
+    return places
 
 
 def _spread(context: Context, variable: Var, first: Index, count: Dim, width: int) -> list[Index]:

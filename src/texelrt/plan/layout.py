@@ -14,13 +14,17 @@ from texelrt.sizes.size import hint
 
 
 def lay_out(fused: Fused, outputs: Collection[Tensor], target: Target, half: bool) -> None:
-    """With `half`, activations and weights are halves. Masks, statistics and outputs never are."""
+    """With `half`, activations and weights are halves. Masks and statistics never are.
+
+    An output is halves only if that is its type.
+    """
     activations: set[Tensor] = set()
 
     def may_be_half(tensor: Tensor) -> bool:
         allowed = tensor.dtype == types.FLOAT16 or (half and tensor.type == "f32")
-        exact = tensor in outputs or tensor in fused.exact
-        return allowed and target.capabilities.half_storage and not exact
+        if tensor in outputs:
+            allowed = half and tensor.dtype == types.FLOAT16
+        return allowed and target.capabilities.half_storage and tensor not in fused.exact
 
     for kernel in fused.kernels:
         out, sources = kernel.out, kernel.reads
@@ -37,7 +41,8 @@ def lay_out(fused: Fused, outputs: Collection[Tensor], target: Target, half: boo
         if kernel.core or out in fused.operands or _is_activation(kernel, sources, activations):
             activations.add(out)
         keeps_bits = any(tensor.keeps_bits for tensor in kernel.fused)
-        target.store_result(kernel, out in activations and may_be_half(out) and not keeps_bits)
+        suits = out in activations or out in outputs
+        target.store_result(kernel, suits and may_be_half(out) and not keeps_bits)
 
 
 def _is_activation(kernel: Kernel, sources: list[Tensor], activations: set[Tensor]) -> bool:
