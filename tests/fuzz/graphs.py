@@ -54,6 +54,8 @@ class Builder(random.Random):
         self.feeds = [{} for _ in range(RUNS)]
         self.symbols = [np.array(self.choices(SIZES, k=RUNS)) for _ in range(3)]
         self.changes = self.choice([0, 0.3, 0.6])
+        self.hollow = np.arange(RUNS) == (2 if seed % 8 == 7 else -1)  # a run with empty tensors
+        self.symbols[0][self.hollow] = 0
 
     def dim(self):
         if self.random() < self.changes:
@@ -110,7 +112,7 @@ class Builder(random.Random):
     def op(self, op_type, inputs, dims=None, dtype=None, exact=False, **attributes):
         """`exact` says that the op does not round. The shape and type are the first input's."""
         dims = inputs[0].dims if dims is None else list(dims)
-        need(len(dims) <= 6 and (count(dims) <= MOST_ELEMENTS) & (count(dims) > 0))
+        need(len(dims) <= 6 and (count(dims) <= MOST_ELEMENTS) & ((count(dims) > 0) | self.hollow))
         name, names = f"v{len(self.nodes)}", [x.name if x else "" for x in inputs]
         self.nodes.append(helper.make_node(op_type, names, [name], **attributes))
         dtype = dtype or inputs[0].dtype

@@ -119,6 +119,7 @@ def reshape(g):
             dims[axis : axis + 2] = [count(dims[axis : axis + 2])]
         else:
             dims[axis : axis + 1] = g.sample([dims[axis] // factor, fixed(factor)], 2)
+    need(count(dims) > 0)  # a size of 0 would mean "as it was"
     if g.random() < 0.2:
         g.shuffle(dims)
     spelled = _with(dims, g.randrange(len(dims)), fixed(-1)) if g.random() < 0.6 else dims
@@ -172,6 +173,7 @@ def pad(g):
 
 
 def _indices(g, dims, extent):
+    need(extent > 0)
     return g.feed(
         dims, np.int64, lambda shape, run: g.numbers.integers(-extent[run], extent[run], shape)
     )
@@ -205,6 +207,7 @@ def scatter(g):
 def reduce(g):
     x, keep = g.pick(FLOAT, 1), g.randint(0, 1)
     axes, name = g.sample(range(x.rank), g.randint(1, x.rank)), g.choice(["Mean", "Sum", "Max"])
+    need([name == "Sum" or (x.dims[axis] > 0).all() for axis in axes])
     dims = [fixed(1) if a in axes else d for a, d in enumerate(x.dims) if keep or a not in axes]
     y = g.op(f"Reduce{name}", [x, g.ints(axes)], dims, exact=name == "Max", keepdims=keep)
     if name == "Sum":
@@ -215,7 +218,7 @@ def reduce(g):
 @step(1)
 def arg_max(g):
     x = g.pick(FLOAT, 1)
-    need(x.exact)
+    need(x.exact & (count(x.dims) > 0))
     axis = g.randrange(x.rank)
     return g.op("ArgMax", [x], _with(x.dims, axis), np.int64, axis=axis, keepdims=0)
 
@@ -331,6 +334,7 @@ def instance_norm(g):
 def top_k(g):
     x = g.pick(FLOAT, 1)
     axis = g.randrange(x.rank)
+    need(x.dims[axis] > 0)
     k = g.randint(1, x.dims[axis].min())
     y = g.op("TopK", [x, g.ints([k])], _with(x.dims, axis, fixed(k)), exact=True, axis=axis)
     g.nodes[-1].output.append(f"{y.name}_indices")

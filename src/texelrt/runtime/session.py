@@ -247,7 +247,7 @@ class InferenceSession:
 def _names(given: object) -> list[str]:
     if isinstance(given, str):
         raise InputError(f"the output names are a list or None; write [{given!r}]")
-    names = list(given) if isinstance(given, Iterable) else [None]
+    names: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"the output names are a list of strings or None, not {given!r}")
     return names
