@@ -136,18 +136,24 @@ def dequantize_linear(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None 
 
 @op("DynamicQuantizeLinear", word="quantize")
 def dynamic_quantize_linear(call: Call, x: Tensor) -> list[Tensor]:
-    def extreme(kind: ex.Reduction) -> Tensor:
-        # Rows first, so that more than one workgroup has something to do.
-        rows = compose.reduce(kind, x, [x.rank - 1], keep=False) if x.rank > 1 else x
-        whole = compose.reduce(kind, rows, range(rows.rank), keep=False)
-        return elementwise(lambda value: ex.apply(kind, value, 0.0), whole)
+    # How far each row reaches below zero and above. Rows first keep many workgroups busy.
+    rows = x if x.rank else compose.reshape(x, [1])
 
-    def step(low: Expr, high: Expr) -> Expr:
-        return ex.select(low.eq(high), 1.0, nearest_quotient(high - low, ex.const(255, "f32")))
+    def reach(side: Index, *row: Index) -> Expr:
+        sign = ex.select(ex.less(side, 1), -1.0, 1.0)
+        return ex.reduce("max", rows.shape[-1:], lambda at: rows[[*row, at]] * sign)
 
-    lowest = extreme("min")
-    scale = elementwise(step, lowest, extreme("max"))
-    zero = quantized(elementwise(Expr.__neg__, lowest), scale, constant(0, UINT8))
+    reaches = tensor([2, *rows.shape[:-1]], FLOAT32, reach)
+
+    def furthest(side: int) -> Expr:
+        most = ex.reduce("max", reaches.shape[1:], lambda *row: reaches[[side, *row]])
+        return fn.maximum(most, 0.0)
+
+    def step(span: Expr) -> Expr:
+        return ex.select(span.eq(0), 1.0, nearest_quotient(span, ex.const(255, "f32")))
+
+    scale = tensor((), FLOAT32, lambda: step(furthest(0) + furthest(1)))
+    zero = quantized(tensor((), FLOAT32, lambda: furthest(0)), scale, constant(0, UINT8))
     return [quantized(x, scale, zero), scale, zero]
 
 
