@@ -26,9 +26,34 @@ OWN: dict[str, Callable[..., Any]] = {
 
 
 def is_faulty(node: Node, inputs: Sequence[Any]) -> bool:
-    given = node.attributes
+    """Such a node runs by our own lowering instead, or is refused."""
+    given, more = node.attributes, [*inputs, *[None] * 5]
+    x = more[0]
     match "" if node.domain else node.op_type:
-        case "Softmax" | "LogSoftmax" | "Hardmax":  # it knows only the later meaning of `axis`
-            last = given.get("axis", 1) in (-1, inputs[0].ndim - 1)
-            return node.opset < 13 and not last
+        case "Softmax" | "LogSoftmax" | "Hardmax":  # it may apply the later meaning of `axis`
+            return node.opset < 13 and given.get("axis", 1) not in (-1, x.ndim - 1)
+        case "BatchNormalization":  # it mixes in the batch's statistics
+            return node.opset < 14
+        case "ConvTranspose":
+            return bool(given.get("group", 1) > 1)
+        case "MaxPool":  # its indices, and where it pads
+            return any(node.outputs[1:]) or given.get("auto_pad", "NOTSET") != "NOTSET"
+        case "RoiAlign":  # it shifts by half a pixel
+            return node.opset < 16
+        case "ReduceMean":  # it sums in the input's type
+            return x.dtype not in (np.float32, np.float64)
+        case "CumSum":
+            return bool(x.dtype == np.float16)
+        case "Slice":  # a backward slice from before the start comes out empty
+            return more[4] is not None and (more[4] < 0).any() and (more[1] < -1).any()
+        case "Unsqueeze":  # it inserts the axes one after another
+            axes = given.get("axes", [])
+            return len(axes) > 1 and (axes != sorted(axes) or axes[0] < 0)
+        case "QuantizeLinear":  # it wraps around before it saturates
+            with np.errstate(all="ignore"):
+                reach = np.abs(x).max(initial=0) / np.abs(more[1]).astype(float).min(initial=np.inf)
+            return bool(reach >= 2**30)
+        case "RNN" | "GRU" | "LSTM":  # it ignores these
+            ignored = ("activations", "clip", "input_forget")
+            return more[4] is not None or any(map(given.get, ignored))
     return False
