@@ -1,0 +1,34 @@
+"""Nodes that ONNX's reference implementation gets wrong, or lacks."""
+
+import numpy as np
+import pytest
+from gpu_tools import check_op, floats
+
+import texelrt
+
+HOST = {"backend": "host", "strict": False}
+X, SQUARE = floats(2, 4, 5, 6), {"kernel_shape": [2, 3], "strides": [2, 2]}
+RNN = floats(3, 2, 4), floats(1, 5, 4), floats(1, 5, 5), None
+CASES = [
+    ("Softmax", [X], {"opset": 11}),
+    ("BatchNormalization", [X, *abs(floats(4, 4))], {"opset": 9}),
+    ("ConvTranspose", [X, floats(4, 2, 2, 3), floats(4)], {"group": 2}),
+    ("MaxPool", [X], {"outputs": 2, "auto_pad": "SAME_LOWER", **SQUARE}),
+    ("RoiAlign", [X, np.float32([[0, 0, 3, 3]]), np.int64([1])], {"opset": 10}),
+    ("ReduceMean", [np.int32([2**30] * 4)], {}),
+    ("Slice", [X, *np.int64([[-9], [-99], [2], [-1]])], {}),
+    ("Unsqueeze", [X], {"opset": 11, "axes": [3, 0]}),
+    ("QuantizeLinear", [np.float32([1e30, 1]), np.float32(0.5), np.int8(3)], {}),
+    ("RNN", [*RNN, np.int32([3, 1])], {"hidden_size": 5, "outputs": 2}),
+    ("Upsample", [X, np.float32([1, 1, 2, 2])], {"opset": 9, "mode": "linear"}),
+]
+
+
+@pytest.mark.parametrize(("op_type", "inputs", "options"), CASES, ids=[case[0] for case in CASES])
+def test_the_host_agrees_with_onnxruntime(op_type, inputs, options):
+    check_op(HOST, op_type, *inputs, **options)
+
+
+def test_what_only_a_faulty_reference_could_run_is_refused():
+    with pytest.raises(texelrt.UnsupportedError, match="Unsqueeze"):
+        check_op(HOST, "Unsqueeze", np.zeros((2, 3)), opset=11, axes=[2, 0])
