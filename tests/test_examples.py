@@ -33,7 +33,7 @@ def run_blocks(page):
     assert printed and printed == re.findall(r"print\(.*\)  # (.*)", code)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md", "docs/ops.md"])
 def test_the_manuals_code(page):
     run_blocks(page)
 

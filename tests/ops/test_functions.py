@@ -73,9 +73,9 @@ ACTIVATIONS = {
 }
 
 
-def run(config, nodes, feeds, constants=None):
+def run(options, nodes, feeds, constants=None):
     outputs = [node.output[0] for node in nodes]
-    with open_session(model_of(nodes, feeds, outputs, constants, opset=29), **config) as session:
+    with open_session(model_of(nodes, feeds, outputs, constants, opset=29), **options) as session:
         return session.run(None, feeds)
 
 
@@ -93,27 +93,27 @@ def quiet_numpy():
 @pytest.mark.parametrize(
     "table", [CIRCULAR, EXPONENTIAL, PLAIN, ACTIVATIONS], ids=lambda table: next(iter(table))
 )
-def test_every_float(config, table):
-    results = run(config, [helper.make_node(op, ["x"], [op]) for op in table], {"x": VALUES})
+def test_every_float(language, table):
+    results = run(language, [helper.make_node(op, ["x"], [op]) for op in table], {"x": VALUES})
     for got, (op, function) in zip(results, table.items(), strict=True):
         assert_near(got, function(VALUES.astype(np.float64)), op)
 
 
-def test_gelu(config):
+def test_gelu(language):
     nodes = [helper.make_node("Gelu", ["x"], [way], approximate=way) for way in ("none", "tanh")]
-    exact, approximate = run(config, nodes, {"x": VALUES})
+    exact, approximate = run(language, nodes, {"x": VALUES})
     x = VALUES.astype(np.float64)
     assert_near(exact, x / 2 * np.vectorize(math.erfc)(-x / np.sqrt(2)), "none", atol=5e-7)
     assert_near(approximate, gelu_tanh(x), "tanh", atol=1e-9)
 
 
-def test_logarithm_of_subnormals(config):
+def test_logarithm_of_subnormals(language):
     x = np.array([1e-45, 3e-42, 1e-38], np.float32)
-    (got,) = run(config, [helper.make_node("Log", ["x"], ["y"])], {"x": x})
+    (got,) = run(language, [helper.make_node("Log", ["x"], ["y"])], {"x": x})
     assert_near(got, np.log(x.astype(np.float64)), "Log")
 
 
-def test_every_pair(config):
+def test_every_pair(language):
     sizes = [0, 1e-30, 0.3, 0.5, 1, 1.5, 2, 3, 7, 63, 64, 65, 2000, 1e10, 1e38, MOST, INF, NAN]
     a = np.array([*sizes, *np.negative(sizes)], np.float32)
     table = {
@@ -128,24 +128,24 @@ def test_every_pair(config):
     }
     nodes = [helper.make_node(op, ["a", "b"], [op]) for op in table]
     nodes.append(helper.make_node("Mod", ["a", "b"], ["fmod"], fmod=1))
-    results = run(config, nodes, {"a": a[:, None], "b": a})
+    results = run(language, nodes, {"a": a[:, None], "b": a})
     wide = a.astype(np.float64)
     for got, (op, function) in zip(results, (table | {"fmod": np.fmod}).items(), strict=True):
         assert_near(got, function(wide[:, None], wide), op, rtol=0 if op == "fmod" else 2e-5)
 
 
-def test_constant_operands(config):
+def test_constant_operands(language):
     """These fold to short forms, which must mean what the general ones do."""
     cases = [("Pow", np.power, y) for y in (0, 2, 3, -1, -2, -0.5, 1.5)]
     cases += [("Div", np.divide, y) for y in (0, 8, 3, 0.3, 3e38, INF)]
     nodes = [helper.make_node(op, ["x", f"c{at}"], [f"y{at}"]) for at, (op, *_) in enumerate(cases)]
     constants = {f"c{at}": np.float32(y) for at, (*_, y) in enumerate(cases)}
-    results = run(config, nodes, {"x": VALUES}, constants)
+    results = run(language, nodes, {"x": VALUES}, constants)
     for got, (op, function, y) in zip(results, cases, strict=True):
         assert_near(got, function(VALUES.astype(np.float64), np.float32(y)), f"{op} {y}")
 
 
-def test_whole_results_are_exact(config):
+def test_whole_results_are_exact(language):
     divisors = np.arange(1, 200, dtype=np.float32)
     feeds = {
         "a": divisors[:, None] * divisors,
@@ -154,6 +154,6 @@ def test_whole_results_are_exact(config):
         "y": np.array([2, 3, 0, 7], np.float32),
     }
     nodes = [helper.make_node("Div", "ab", "q"), helper.make_node("Pow", "xy", "p")]
-    quotients, powers = run(config, nodes, feeds)
+    quotients, powers = run(language, nodes, feeds)
     assert (quotients == divisors[:, None]).all()
     assert powers.tolist() == [4000000, -8, 1, 10**7]

@@ -9,7 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from texelrt.primitives.expr import FALSE, Expr, Operand, apply, const, fold, index_value, select
+from texelrt.primitives.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    Operand,
+    apply,
+    const,
+    fold,
+    index_value,
+    select,
+)
 from texelrt.sizes.index import Index
 
 _SIGN = 0x80000000
@@ -208,16 +218,19 @@ def power(x: Expr, y: Expr) -> Expr:
     odd = whole & apply("floor", y * 0.5).ne(y * 0.5) if given is y else (given & 1).eq(1)
     product = _product_of_squares(x, apply("min", absolute(y), 63.0).cast("u32"), 6)
     product = select(y < 0, divide(const(1, "f32"), product), product)
+    multiplies = whole & (absolute(y) < 64) & ~is_nan(y)
+    if multiplies is TRUE:
+        return product
 
     n, offset = _log_parts(x)
     exponent = y * (n + _log_near_one(offset) * (1 / _LN2))
     exponent = select(is_inf(x), copy_sign(256.0, y), exponent)
     exponent = select(magnitude_bits(x).eq(0), copy_sign(256.0, -y), exponent)
     size = select(exponent >= 128.0, math.inf, apply("exp2", apply("max", exponent, -256.0)))
-    size = select(absolute(x).eq(1) & ~is_nan(x), 1.0, size)
+    size = select(absolute(x).eq(1), 1.0, size)
     invalid = is_nan(x) | (is_nan(y) & x.ne(1)) | ((x < 0) & is_finite(x) & ~whole)
     general = select(invalid, math.nan, select(odd, copy_sign(size, x), size))
-    return select(whole & (absolute(y) < 64) & ~is_nan(y), product, general)
+    return select(multiplies, product, general)
 
 
 def integer_power(x: Expr, y: Expr) -> Expr:

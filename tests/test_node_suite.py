@@ -1,0 +1,56 @@
+"""ONNX's node tests. Each passes, or has just the outcome that node_cases/ lists for it."""
+
+import node_suite
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import texelrt.backend
+
+PARTS = 48
+# Vulkan runs every part, and the others a fixed sixth.
+RUNS = [("vulkan", part) for part in range(PARTS)]
+RUNS += [("webgpu", part) for part in range(1, PARTS, 6)]
+RUNS += [("gl", part) for part in range(2, PARTS, 6)]
+
+
+def assert_as_listed(names, backend, strict):
+    cases, listed = node_suite.cases(), node_suite.listed(strict)
+    outcomes = {n: node_suite.run_case(cases[n], backend=backend, strict=strict) for n in names}
+    found = {n: outcome.summary for n, outcome in outcomes.items() if outcome.status != "pass"}
+    assert found == {name: listed[name] for name in names if name in listed}
+
+
+@pytest.mark.parametrize(("backend", "part"), RUNS)
+def test_strict(backend, part):
+    assert_as_listed(list(node_suite.cases())[part::PARTS], backend, strict=True)
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_the_rest_with_the_host(part):
+    assert_as_listed(list(node_suite.listed(strict=True))[part::4], "vulkan", strict=False)
+
+
+@pytest.mark.parametrize(("strict", "least"), [(True, 1670), (False, 2100)])
+def test_enough_pass(strict, least):
+    cases, listed = node_suite.cases(), node_suite.listed(strict)
+    assert listed.keys() <= cases.keys()
+    assert len(cases) - len(listed) >= least
+
+
+def test_a_wrong_answer_is_seen():
+    case = node_suite.cases()["add"]
+    ((inputs, (total,)),) = case.data_sets
+    changed = type(case)(**{**vars(case), "data_sets": [(inputs, [total * np.float32(1.01)])]})
+    assert node_suite.run_case(changed, backend="vulkan", strict=True).status == "WRONG"
+
+
+def test_one_node():
+    node, x = helper.make_node("Sub", ["a", "b"], ["y"]), np.float32([5, 7])
+    results = texelrt.backend.run_node(node, [x, np.float32(2)], backend="vulkan", strict=True)
+    assert results["y"].tolist() == results[0].tolist() == [3, 5]
+    with pytest.raises(texelrt.InputError, match="1 values were given"):
+        texelrt.backend.run_node(node, [x])
+    with pytest.raises(texelrt.OptionError, match="gpu="):
+        texelrt.backend.prepare(onnx.ModelProto(), "CUDA")
