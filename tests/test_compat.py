@@ -125,11 +125,12 @@ def test_rapidocr_reads_the_same_text(tmp_path):
     picture.save(tmp_path / "page.png")
     # The models that come with the package are named, so that it can download no others.
     folder = Path(find_spec("rapidocr").origin).parent / "models"
-    paths = {
+    params = {
         f"{part}.model_path": str(next(folder.glob(f"*_{part.lower()}_*.onnx")))
         for part in ("Det", "Cls", "Rec")
     }
-    program = f"import rapidocr\nocr = rapidocr.RapidOCR(params={paths!r})\n"
+    params["Det.limit_side_len"] = 160  # or it enlarges the picture, which is slow on a CPU
+    program = f"import rapidocr\nocr = rapidocr.RapidOCR(params={params!r})\n"
     program += "print(ocr('page.png').txts)\n"
     start = "import texelrt\ntexelrt.compat.install(backend='vulkan', strict=True)\n"
     end = "assert ocr.text_rec.session.session.stats.dispatches"
