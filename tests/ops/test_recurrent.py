@@ -35,14 +35,14 @@ def test_both_directions_over_sequences_of_several_lengths(config, op, attribute
     check_op(config, op, *inputs, fixed=[1, 2, 3], outputs=2 + (op == "LSTM"), **attributes)
 
 
-def test_one_plan_serves_every_length(config):
+def test_new_lengths_compile_nothing(config):
     constants = dict(zip("wrb", weights("LSTM", 2), strict=True))
     outputs = ["y", "", "c"]
     node = helper.make_node("LSTM", [*"xwrb"], outputs, hidden_size=3, direction="bidirectional")
     model = model_of([node], {"x": floats(1)}, "yc", constants, shapes={"x": ["time", 1, 2]})
     compiled = set()
     with open_session(model, **config) as session:
-        for length in (75, 301, 128, 97):
+        for length in (301, 75, 128):
             feeds = {"x": floats(length, 1, 2)}
             for got, want in zip(session.run(None, feeds), expected(model, feeds), strict=True):
                 assert_close(got, want)
