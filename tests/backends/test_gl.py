@@ -64,6 +64,16 @@ def test_one_session_serves_every_arrangement_of_a_texture(pack):
             assert_close(session.run(None, {"x": x})[0], x @ x.transpose(0, 2, 1))
 
 
+@either_packing
+def test_a_size_that_happens_to_be_1_keeps_its_axis(pack):
+    nodes = [node("Transpose", ["x"], ["y"], perm=[0, 2, 1, 3])]
+    model = model_of(nodes, {"x": floats(1, 1, 1, 1)}, shapes={"x": list("abcd")})
+    with open_gl(model, pack=pack, max_texture_size=16) as session:
+        for shape in [(8, 8, 8, 3), (2, 3, 2, 1), (1, 5, 7, 2), (5, 1, 7, 1), (3, 1, 1, 1)]:
+            x = floats(*shape)
+            assert_close(session.run(None, {"x": x})[0], x.transpose(0, 2, 1, 3))
+
+
 def test_padding_lanes_are_never_values():
     """A padding lane of the logarithm is minus infinity, and would show in the sums."""
     nodes = [node("Log", ["x"], ["l"]), node("MatMul", ["l", "l"], ["y"])]

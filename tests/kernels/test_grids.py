@@ -2,7 +2,7 @@ import pytest
 
 from texelrt.backends.gl.engine import edges_for
 from texelrt.flags import resolve
-from texelrt.kernels.grids import choose_rows, grid
+from texelrt.kernels.grids import choose_rows, grid, kept_axes
 
 AUTO = {"auto_squarify_narrow_texture": True}
 
@@ -44,6 +44,7 @@ TABLE = [
 @pytest.mark.parametrize(("shape", "longest", "packed", "flags", "values"), TABLE)
 def test_texture_shape(shape, longest, packed, flags, values):
     edges = edges_for(resolve(max_texture_size=longest, **flags), device_limit=16384)
+    shape = [shape[axis] for axis in kept_axes(shape, packed)]
     texels = [-(-edge // 2) if packed else edge for edge in values]
     assert list(grid(shape, packed, choose_rows(shape, packed, edges))) == texels
 

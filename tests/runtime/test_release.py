@@ -1,15 +1,21 @@
 import gc
-import weakref
 
-from gpu_tools import floats, model_of, open_session
+from gpu_tools import check, floats, model_of
 from onnx.helper import make_node
 
+from texelrt.primitives.tensor import Tensor
 
-def test_a_dropped_session_lets_go_of_its_weights_on_the_host():
-    feeds, nodes = {"x": floats(2, 8)}, [make_node("MatMul", ["x", "w"], ["y"])]
-    with open_session(model_of(nodes, feeds, constants={"w": floats(8, 8)})) as session:
-        session.run(None, feeds)
-        weights = weakref.ref(session._graph.constants["w"])
-    del session
-    gc.collect()
-    assert weights() is None
+
+def live_tensors():
+    """Each collection frees one layer of expressions, which then lets go of the next."""
+    while gc.collect():
+        pass
+    return sum(type(thing) is Tensor for thing in gc.get_objects())
+
+
+def test_a_closed_session_lets_go_of_its_tensors_and_their_weights():
+    nodes = [make_node("MatMul", ["x", "w"], ["h"]), make_node("Relu", ["h"], ["y"])]
+    feeds = {"x": floats(2, 8)}
+    before = live_tensors()
+    check(model_of(nodes, feeds, constants={"w": floats(8, 8)}), feeds)
+    assert live_tensors() <= before

@@ -44,8 +44,10 @@ class FragmentTarget:
         self._store(out, types.FLOAT16 if half else types.NUMPY[out.type])
 
     def _store(self, tensor: Tensor, dtype: DType) -> None:
-        axes = tuple(axis for axis in axes_in_memory(tensor) if not same(tensor.shape[axis], 1))
         packed = self.pack and types.bits(dtype) <= 32  # four of anything wider overflow a texel
+        # An axis of 1 in a packed block would waste half of it, so those go outermost.
+        order = sorted(axes_in_memory(tensor), key=lambda axis: not same(tensor.shape[axis], 1))
+        axes = tuple(order[at] for at in grids.kept_axes([tensor.shape[a] for a in order], packed))
         rows = grids.choose_rows([tensor.shape[axis] for axis in axes], packed, self.edges)
         tensor.storage = Texels(dtype, axes, packed, rows)
 

@@ -31,9 +31,18 @@ def in_texels(shape: Sequence[Dim], packed: bool) -> tuple[Dim, ...]:
     return (*shape[:-2], *(ceil_div(dim, 2) for dim in shape[-2:])) if packed else tuple(shape)
 
 
+def kept_axes(shape: Sequence[Dim], packed: bool) -> list[int]:
+    """Axes that are always 1 are left out, except those of a matrix or of a packed block.
+
+    What follows takes a shape of only these, so a size that just happens to be 1 changes nothing.
+    """
+    first = len(shape) - 2 if packed or len(shape) == 2 else len(shape)
+    return [axis for axis, dim in enumerate(shape) if axis >= first or not same(dim, 1)]
+
+
 def choose_rows(shape: Sequence[Dim], packed: bool, edges: Edges) -> Rows:
     """Under guards, where the shape is symbolic."""
-    rank = len(_squeezed(shape, packed))
+    rank = len(shape)
     candidates: list[Rows] = ["last"] if rank < 3 else ["last", "first"] if rank < 5 else []
     for rows in candidates:
         height, width = grid(shape, packed, rows)
@@ -44,17 +53,10 @@ def choose_rows(shape: Sequence[Dim], packed: bool, edges: Edges) -> Rows:
 
 def grid(shape: Sequence[Dim], packed: bool, rows: Rows) -> tuple[Dim, Dim]:
     """The texture's height and width."""
-    texels = _squeezed(shape, packed)
+    texels = in_texels(shape, packed)
     if rows == "last":
         return product(texels[:-1]), product(texels[-1:])
     if rows == "first":
         return ceil_div(texels[0], 1 + packed), product(texels[1:]) * (1 + packed)
     height = ceil_sqrt(product(texels))
     return height, ceil_div(product(texels), height)
-
-
-def _squeezed(shape: Sequence[Dim], packed: bool) -> list[Dim]:
-    """The texels along each axis. Axes of 1 are left out, except those of a matrix or a block."""
-    kept = len(shape) - 2 if packed or len(shape) == 2 else len(shape)
-    texels = in_texels(shape, packed)
-    return [dim for axis, dim in enumerate(texels) if axis >= kept or not same(dim, 1)]

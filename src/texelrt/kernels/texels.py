@@ -27,7 +27,7 @@ class Texels:
     """It holds no size, so that one plan can read what another wrote, at any shape."""
 
     dtype: DType
-    axes: tuple[int, ...]  # outermost first, without those that are always 1
+    axes: tuple[int, ...]  # outermost first; those left out are always 1
     packed: bool  # whether a texel holds 2x2 elements of the last two axes, row by row
     rows: grids.Rows
 
