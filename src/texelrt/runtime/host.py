@@ -88,7 +88,9 @@ class Host:
             return {node.outputs[0]: OWN[node.op_type](*inputs)}
         held = all(isinstance(x, np.ndarray) and has_gpu_form(x.dtype) for x in values.values())
         lowers = held and (node.domain, node.op_type) in OPS and not node.captures
-        if self._has_reference(node) and not is_faulty(node, inputs):
+        with blaming(node):
+            refers = self._has_reference(node) and not is_faulty(node, inputs)
+        if refers:
             try:
                 return self._refer(node, values)
             except InputError:  # it also fails on some inputs that are valid
