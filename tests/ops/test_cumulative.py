@@ -39,3 +39,9 @@ def test_log_sums_neither_overflow_nor_lose_small_terms(config):
 
 def test_an_empty_axis():
     check_op({}, "CumSum", floats(2, 0), 1, fixed=[1], want=[floats(2, 0)])
+
+
+def test_a_short_loop_may_start_from_minus_infinity(config):
+    """A driver that writes the loop out must not fold the infinity away."""
+    x = np.float32([-200, -100, 100])
+    check_op(config, "LogCumSumExp", x, want=[x], opset=29)

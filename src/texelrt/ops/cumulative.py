@@ -36,8 +36,5 @@ def log_cum_sum_exp(call: Call, x: Tensor) -> Tensor:
 
 
 def _log_add_exp(a: Expr, b: Expr) -> Expr:
-    top, small = fn.maximum(a, b), fn.exp(-fn.absolute(a - b))
-    # Near one, a GPU's logarithm has only an absolute accuracy.
-    series = small * fn.polynomial(small, [1 / 3, -1 / 2, 1])
-    gain = ex.select(small < 0.01, series, fn.log(1 + small))
-    return ex.select(fn.is_inf(top) | fn.is_nan(top), top, top + gain)
+    top = fn.maximum(a, b)
+    return ex.select(fn.is_finite(top), top + fn.log1p(fn.decay(-fn.absolute(a - b))), top)

@@ -109,7 +109,10 @@ class _Writer:
             return f"{value.type}({value.data})"
         if math.isfinite(value.number):
             return f"{value.number!r}f"
-        return f"bitcast<f32>({value.data:#x}u | (bitcast<u32>(size[0].x) & 0u))"
+        # Drivers assume that all floats are finite, and make nonsense of any that they can see is
+        # not. They cannot see that every grid is one workgroup deep.
+        self.builtins["workgroup_id"] = "vec3<u32>"
+        return f"bitcast<f32>({value.data:#x}u | workgroup_id.z)"
 
     def write_uniform(self, value: Value) -> str:
         return f"size[{value.data // 4}].{'xyzw'[value.data % 4]}"
