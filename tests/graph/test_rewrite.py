@@ -126,3 +126,9 @@ def test_products_of_one_input_merge(body, left, opset):
     text = f"g (float[] x) => (float[] u, float[] v, float[] w) {{ {body} }}"
     more = {"t": normal(3, 6), "wide": normal(1, 1, 3)}
     assert ops(rewritten(text, {"x": normal(2, 6)}, opset, **WEIGHTS, **BIASES, **more)) == left
+
+
+def test_a_mask_is_searched_once():
+    text = """g (float[4] x) => (int64[] y, int64[] z) {
+        a = NonZero (x) b = NonZero (x) y = Add (a, b) z = NonZero (x) }"""
+    assert ops(rewritten(text, {"x": np.float32([1, 0, 2, 0])})) == "NonZero Add"

@@ -22,8 +22,9 @@ def rewrite(graph: Graph) -> Graph:
     """Drops what is unused, folds batch norms and merges products that share an input."""
     graph = replace(graph, nodes=list(map(_copy, graph.nodes)), constants=dict(graph.constants))
     # From here on the nodes are copies, which each step changes in place.
-    for step in (_drop_dead, _drop_identities, _fold_batch_norms, _merge_products, _drop_dead):
+    for step in (_drop_dead, _share_searches, _drop_identities, _fold_batch_norms, _merge_products):
         step(graph)
+    _drop_dead(graph)
     return graph
 
 
@@ -52,6 +53,16 @@ def _drop_dead(graph: Graph) -> None:
             kept.append(node)
     graph.nodes = kept[::-1]
     graph.constants = {name: value for name, value in graph.constants.items() if name in needed}
+
+
+def _share_searches(graph: Graph) -> None:
+    """Exporters repeat NonZero for each use of a mask, and each would wait for the device."""
+    found: dict[str, str] = {}
+    for node in graph.nodes:
+        if _is(node, "NonZero"):
+            first = found.setdefault(node.inputs[0], node.outputs[0])
+            if first != node.outputs[0]:
+                node.op_type, node.inputs = "Identity", [first]
 
 
 def _drop_identities(graph: Graph) -> None:
