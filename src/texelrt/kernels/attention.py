@@ -98,6 +98,8 @@ def candidates(source: Attention, capabilities: Capabilities, units: Units) -> l
             continue
         if 16 * _Tiles(source, units, blocking).size + 4 * threads <= capabilities.shared_bytes:
             fitting.append(blocking)
+    if capabilities.emulated:  # where a longer kernel only takes longer to compile
+        fitting.sort(key=lambda blocking: abs(blocking.queries * blocking.keys - 256))
     return fitting
 
 

@@ -37,6 +37,7 @@ _IN_REGISTERS = (
     _splits("16x16x1 16x8x1 8x16x1 8x8x1 32x4x1 8x8x2 8x16x2 8x8x4 4x8x4 4x8x8 4x4x8 4x4x16"),
     [(1, 1), (1, 2), (2, 1), (2, 2)],
 )
+_EMULATED = _splits("8x8x1 4x8x1 2x16x1 8x2x1 2x4x1"), _splits("2x2x1 1x2x1 1x1x1")
 
 
 class _Costs(NamedTuple):
@@ -74,6 +75,8 @@ _REGISTER_MODEL = _Model(
     _Costs(43, 2.1, 0, 0.14, 0.064, 1.4, 0.22, 0),
     *(3400, 150, 62, 150),
 )
+# On a CPU, moving a vector costs far more than multiplying it, and nothing waits.
+_EMULATED_MODEL = _Model(_Costs(10, 3, 0, 0, 1, 1, 0, 0), _Costs(*[0] * 8), *(0, 0, 0, 0))
 
 
 def size_class(dim: Dim) -> int:
@@ -105,10 +108,7 @@ def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Ar
         split, threads = tiling.split, units.threads(tiling.split)
         vectors = (tiling.rows + tiling.columns) * tiling.depth / units.width
         registers = 1.25 * tiling.rows * tiling.columns * split.depth + 6 * vectors + 32 * threads
-        if (
-            threads > capabilities.invocations
-            or vectors > (4 if capabilities.emulated else 10) * threads
-        ):
+        if threads > capabilities.invocations or vectors > 10 * threads:
             continue
         # NVIDIA's Vulkan driver gives a whole core only the shared memory of one workgroup.
         resident = min(
@@ -134,12 +134,13 @@ def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Ar
 def _all_tilings(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
     m, n, k = units.shape
     splits, shares = _ON_MATRIX_UNITS if units.subgroup else _IN_REGISTERS
-    for split, (down, across), steps in itertools.product(splits, shares, (1, 2, 4, 8)):
+    depths = [1, 2, 4, 8]
+    if capabilities.emulated:
         # A CPU's compiler takes seconds over a long kernel, and gains nothing from it.
-        if not (capabilities.emulated and (down * across * steps > 4 or split.depth > 1)):
-            yield Tiling(
-                split.rows * down * m, split.columns * across * n, split.depth * steps * k, split
-            )
+        splits, shares, depths = _EMULATED[bool(units.subgroup)], [(1, 1), (2, 2)], [1]
+    for split, (down, across), steps in itertools.product(splits, shares, depths):
+        rows, columns = split.rows * down * m, split.columns * across * n
+        yield Tiling(rows, columns, split.depth * steps * k, split)
 
 
 def _shared_bytes(tiling: Tiling, units: Units) -> int:
@@ -181,6 +182,7 @@ def _times(
         ]
     )
     model = _MATRIX_MODEL if units.subgroup else _REGISTER_MODEL
+    model = _EMULATED_MODEL if capabilities.emulated else model
     strips = rows / (down * units.shape[0])
     alone = model.start + steps * model.step + np.dot(model.alone, work) * 32 / threads
     alone += strips * (model.strip + residual * model.strip_with_residual)
