@@ -36,7 +36,7 @@ def demo(
     """Search a few sentences by meaning, with MiniLM from the Hugging Face hub."""
     if not (find_spec("tokenizers") and find_spec("huggingface_hub")):
         raise UnsupportedError(
-            "the demo needs the extra 'demo': pip install huggingface_hub tokenizers"
+            "the demo needs the extra 'demo': pip install huggingface_hub tokenizers~=0.21"
         )
     note(f"Loading {REPOSITORY} (a download of 90 MB, the first time)")
     feeds = _tokenize([query, *SENTENCES])
