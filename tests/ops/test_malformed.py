@@ -38,6 +38,7 @@ CASES = [
     ("Trilu", [ROW], {}, "rank 2 or more"),
     ("OneHot", [[1], 3, ROW], {}, "a pair"),
     ("ReduceSum", [X, [2]], {}, "axis 2"),
+    ("ReduceSum", [X], {"keepdims": 2}, "must be 0 or 1"),
     ("ArgMax", [floats(0, 2)], {}, "empty"),
     ("LayerNormalization", [ROW, X], {}, "does not broadcast"),
     ("GroupNormalization", [X, ROW, ROW], {"num_groups": 2}, "2 groups"),

@@ -107,3 +107,10 @@ def test_determinants(config):
 def test_a_long_softmax_in_bfloat16_attention_sums_to_one():
     q, k, v = (np.ones((1, 1, length, 2), ml_dtypes.bfloat16) for length in (1, 1024, 1024))
     check_op({}, "Attention", q, k, v, want=[q], opset=23)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 4)])
+def test_a_reduction_of_constants_is_folded_along_its_own_axis(shape):
+    nodes = [node("ReduceSum", ["c", "axes"], "s", keepdims=0), node("Add", "xs", "y")]
+    feeds = {"x": floats(*shape[:-1])}
+    check(model_of(nodes, feeds, constants={"c": floats(*shape), "axes": [-1]}), feeds)

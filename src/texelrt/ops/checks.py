@@ -21,6 +21,11 @@ from texelrt.primitives.types import DType
 from texelrt.sizes.size import Dim
 
 _T = TypeVar("_T")
+# Runtimes disagree on whether any other value than 0 or 1 turns these on.
+_SWITCHES = frozenset(
+    """allowzero ceil_mode count_include_pad exclusive interleaved is_causal keepdims largest
+    noop_with_empty_axes reverse select_last_index sorted training_mode""".split()  # noqa: SIM905
+)
 
 
 def check_types(node: Node, inputs: Sequence[Tensor | None]) -> None:
@@ -28,6 +33,9 @@ def check_types(node: Node, inputs: Sequence[Tensor | None]) -> None:
     dtypes = tuple(None if x is None else x.dtype for x in inputs)
     if fault := _type_fault(node.op_type, node.domain, node.opset, dtypes):
         raise ModelError(fault)
+    for name in () if node.domain else _SWITCHES.intersection(node.attributes):
+        if node.attributes[name] not in (0, 1):
+            raise ModelError(f"{name} is {node.attributes[name]!r}, but must be 0 or 1")
 
 
 @lru_cache(maxsize=4096)

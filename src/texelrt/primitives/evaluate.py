@@ -160,7 +160,9 @@ class _Evaluator:
     def _load(self, expr: Expr) -> Any:
         array = self.contents(expr.data)
         if [index.atom for index in expr.indices] == list(self.grid):
-            if array.shape == tuple(axis.size for axis in self.grid.values()):
+            # Inside a reduction the loops' axes come first, so the array would not line up.
+            in_order = all(axis.ndim == array.ndim for axis in self.grid.values())
+            if in_order and array.shape == tuple(axis.size for axis in self.grid.values()):
                 return array
         at = [_concrete(self._index(index), "i64") for index in expr.indices]
         return array[tuple(np.clip(i, 0, n - 1) for i, n in zip(at, array.shape, strict=True))]
