@@ -82,6 +82,8 @@ class _Fuser:
             self.uses[tensor][use] = None
 
     def _place(self, tensor: Tensor, uses: list[Use]) -> None:
+        if isinstance(tensor.source, Known) and tensor.source.definition:
+            tensor.source = tensor.source.definition
         if isinstance(tensor.source, Known) and tensor.array is None:
             # It was found to hold sizes after these loads were written.
             variables = tuple(map(Var, tensor.shape))

@@ -40,6 +40,8 @@ class Known:
     """A constant. An array of objects holds sizes."""
 
     array: Array
+    # How they were computed. Sizes cannot be stored, so a kernel that loads them needs it.
+    definition: Map | None = None
 
 
 @dataclass(eq=False)

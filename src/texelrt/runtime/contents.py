@@ -28,7 +28,8 @@ def contents(root: Tensor, from_feeds: bool) -> Array | None:
             if not fed.isdisjoint(reads(source.exprs)):
                 fed.add(tensor)
             elif array.dtype != object or tensor.type != "f32":  # a shader cannot read a formula
-                tensor.source = Known(values[tensor])  # the next search stops here
+                definition = source if array.dtype == object else None
+                tensor.source = Known(values[tensor], definition)  # the next search stops here
         elif isinstance(source, Fed) and source.contents:
             values[tensor] = source.contents()
             fed.add(tensor)
