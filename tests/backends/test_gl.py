@@ -194,6 +194,16 @@ def test_profile_times_each_pass_or_says_why_not(monkeypatch):
             session.profile({"x": floats(3, 7)})
 
 
+def test_the_drivers_binaries_are_kept_on_disk_where_it_has_them(tmp_path):
+    counts = []
+    for _ in range(2):
+        with open_gl(layer(), cache_dir=tmp_path) as session:
+            run_layer(session, 3)
+            counts.append(session.stats.shaders_compiled)
+    assert counts[0] > 0
+    assert counts[1] == (0 if gpus()[session.device.index].has_binaries else counts[0])
+
+
 def test_a_refused_shader_gives_the_drivers_words(monkeypatch):
     wrong = "#version 300 es\nvoid main() { nonsense; }"
     monkeypatch.setattr(glsl, "fragment_source", lambda shader, es: wrong)
