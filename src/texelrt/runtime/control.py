@@ -81,11 +81,14 @@ def _loop(program: Program, node: Node, inputs: list[Any], captured: dict[str, A
     body = program.child(node, lambda: _with_axes(graph, [], [0] * len(gathered)), node.captures)
     body.expect(body.inputs[2:], node.inputs[2:])
     stacks = [_Stack(program, node, port, 0) for port in gathered]
-    going, read = np.array(True) if condition is None else on_host(condition), body.outputs[:1]
+    # With no condition at the start, ONNX ignores the body's. Some bodies count in the shape [1].
+    going = np.array(True) if condition is None else on_host(condition)
+    read = [] if condition is None else body.outputs[:1]
+    counter = (1,) if graph.inputs[0].shape == (1,) else ()
     for step in count() if limit is None else range(_scalar(node, limit)):
         if condition is not None and not _scalar(node, going):
             break
-        given = zip(body.inputs, [np.array(step, np.int64), going, *carried], strict=True)
+        given = zip(body.inputs, [np.full(counter, step, np.int64), going, *carried], strict=True)
         going, *results = body.run(captured | dict(given), read)
         carried = results[:kept]
         for stack, result in zip(stacks, results[kept:], strict=True):
