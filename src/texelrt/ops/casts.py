@@ -26,7 +26,7 @@ _ROUNDINGS = {"up": _ROUND_UP, "nearest": 2**22, "down": 0}
 def _drop_bits(x: Expr, count: int) -> Expr:
     """Rounds away the last bits of the significand, ties to even."""
     bits = x.bitcast("u32")
-    bits = (bits + (2 ** (count - 1) - 1) + ((bits >> count) & 1)) >> count << count
+    bits = (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count << count
     return bits.bitcast("f32")
 
 

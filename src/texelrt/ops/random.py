@@ -67,7 +67,8 @@ def normal(call: Call, like: Tensor | None = None) -> Tensor:
     mean, scale = call.attribute("mean", 0.0), call.attribute("scale", 1.0)
 
     def box_muller(u: Expr, v: Expr) -> Expr:
-        return mean + scale * apply("sqrt", -2 * fn.log(u)) * trigonometry.cos(v * math.tau)
+        radius = apply("sqrt", -2 * fn.log(u)) * float(scale)
+        return radius * trigonometry.cos(v * math.tau) + float(mean)
 
     return _floats(call, like, box_muller)
 

@@ -107,7 +107,7 @@ def divide(a: Expr, b: Expr) -> Expr:
         return select(b.eq(0), 0, select(flips, -a, a / select(b.eq(0) | flips, 1, b)))
     if b.op == "const" and 2.0**-126 <= abs(b.constant) <= 2.0**126:
         if abs(math.frexp(b.constant)[0]) == 0.5:
-            return a * (1 / b.constant)
+            return a * (1 / float(b.constant))
         if not b.constant.is_integer():
             return a / b
     # Drivers multiply by a reciprocal. That of a huge divisor underflows, and a whole quotient

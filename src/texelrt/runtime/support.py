@@ -14,6 +14,7 @@ from texelrt.errors import UnsupportedError
 from texelrt.graph.convert import has_function
 from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import subgraphs
+from texelrt.graph.ports import element_dtype
 from texelrt.graph.schemas import find_schema
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import DType, has_gpu_form
@@ -123,7 +124,7 @@ def _named_type(node: Node) -> DType | None:
         return value.dtype
     code = next((node.attributes[key] for key in _TYPE_ATTRIBUTES if key in node.attributes), 0)
     known = isinstance(code, int) and code in onnx.helper.get_all_tensor_dtypes()
-    return onnx.helper.tensor_dtype_to_np_dtype(code) if known else None
+    return element_dtype(code, node.label) if known else None
 
 
 def _foreign_outputs(node: Node, foreign: set[str]) -> list[str]:
