@@ -48,3 +48,8 @@ def test_new_lengths_compile_nothing(config):
                 assert_close(got, want)
             compiled.append(session.stats.shaders_compiled)
     assert compiled[1] == compiled[-1]  # a short and a long sequence may get different tiles
+
+
+def test_the_host_takes_long_sequences_with_lengths():
+    inputs = floats(40, 2, 2), *weights("GRU", 1), np.int32([40, 7])
+    check_op({"backend": "host", "strict": False}, "GRU", *inputs, hidden_size=3, outputs=2)

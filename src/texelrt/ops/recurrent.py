@@ -50,7 +50,8 @@ def recurrent(call: Call, *inputs: Tensor) -> Sequence[Tensor]:
         return part(call, *inputs)
     given = _checked(call, inputs)
     count = given.x.shape[0]
-    if not (count <= 1 or (isinstance(count, int) and count <= _BLOCK)):
+    is_short = count <= 1 or (isinstance(count, int) and count <= _BLOCK)
+    if not is_short and any(x and x.array is None for x in inputs):  # constants need no Loop
         raise Repeats("it has many steps")
     _, state, drive = _begin(call, *inputs)
     states = _steps(call, state, drive, given.r, given.bias, given.peepholes)
