@@ -113,7 +113,9 @@ def divide(a: Expr, b: Expr) -> Expr:
     # Drivers multiply by a reciprocal. That of a huge divisor underflows, and a whole quotient
     # can come out just below itself, which a Floor would then turn into the wrong number.
     scale = select(absolute(b) > 2.0**126, 0.25, 1.0)
-    quotient = (a * scale) / (b * scale)
+    # Without the test, a compiler merges two constant factors into that same reciprocal.
+    scaled = select(is_finite(a), a * scale, a) if b.op == "const" else a * scale
+    quotient = scaled / (b * scale)
     whole = apply("round", quotient)
     quotient = select((whole * b).eq(a) & is_finite(b), whole, quotient)
     return select(magnitude_bits(b).eq(0), a * copy_sign(math.inf, b), quotient)
@@ -139,8 +141,10 @@ def remainder(a: Expr, b: Expr) -> Expr:
         return reduced(rest << apply("min", gap - index_value(at * 8).cast("u32"), 8))
 
     rest = fold(32, reduced(top), step, ((gap + 7) >> 3).cast("i32"))
-    size = rest.cast("f32") * 2.0**-23 * (low << 23).bitcast("f32")
-    result = select(magnitude_bits(a) < magnitude_bits(b), a, copy_sign(size, a))
+    # Scaled by its exponent's bits, since a compiler may reorder factors until they overflow.
+    bits = rest.cast("f32").bitcast("u32")
+    size = select(rest.ne(0) & ((bits >> 23) + low > 150), bits + ((low - 150) << 23), 0)
+    result = select(magnitude_bits(a) < magnitude_bits(b), a, copy_sign(size.bitcast("f32"), a))
     return select(is_finite(a) & ~is_nan(b) & magnitude_bits(b).ne(0), result, math.nan)
 
 
