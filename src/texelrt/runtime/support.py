@@ -121,7 +121,8 @@ def _names_foreign_type(node: Node) -> bool:
 def _named_type(node: Node) -> DType | None:
     value = node.attributes.get("value")
     if isinstance(value, np.ndarray):
-        return value.dtype
+        dtype: DType = value.dtype
+        return dtype
     code = next((node.attributes[key] for key in _TYPE_ATTRIBUTES if key in node.attributes), 0)
     known = isinstance(code, int) and code in onnx.helper.get_all_tensor_dtypes()
     return element_dtype(code, node.label) if known else None
