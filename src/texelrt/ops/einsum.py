@@ -26,7 +26,7 @@ class _Operand:
     labels: list[str]  # letters, and for the axes of an ellipsis their distance from its end
 
     def read(self, position: Mapping[str, Index], sizes: Mapping[str, Dim]) -> Expr:
-        whole, at = ([source[label] for label in self.labels] for source in (sizes, position))
+        whole, at = [sizes[n] for n in self.labels], [position[n] for n in self.labels]
         return self.tensor[compose.spread(self.tensor.shape, whole, at)]
 
 
@@ -80,7 +80,9 @@ def _combine(parts: Sequence[_Operand], kept: list[str], sizes: Mapping[str, Dim
             shape, dtype, lambda *at: ex.reduce("add", extents, lambda *inner: read(at, inner, 0))
         )
     elif summed:
-        result = contraction(shape, dtype, extents, lambda *at: (read(*at, 0), read(*at, 1)))
+        result = contraction(
+            shape, dtype, extents, lambda at, inner: (read(at, inner, 0), read(at, inner, 1))
+        )
     else:
         result = tensor(shape, dtype, lambda *at: read(at, (), 0) * read(at, (), 1))
     return _Operand(result, kept)
