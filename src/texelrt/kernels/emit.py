@@ -30,7 +30,7 @@ def lane_at(variables: Sequence[Var], position: Index) -> dict[Var, Index]:
 
 
 def lanes_at(variables: Sequence[Var], first: Index, count: int) -> list[dict[Var, Index]]:
-    """`lane_at` for neighbouring positions. Those in one aligned run differ only in the last index."""
+    """`lane_at` for neighbours. Those in one aligned run differ only in the last index."""
     lengths = (n for n in (8, 4, 2) if variables and count % n == 0 and first.is_multiple(n))
     run = next((n for n in lengths if is_multiple(variables[-1].extent, n)), 1)
     lanes = []
