@@ -10,8 +10,18 @@ from onnx import helper
 RUNS = 4
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17, 32, 33, 70, 132]
 MOST_ELEMENTS = 12_000
-# onnxruntime refuses empty inputs to these, or crashes.
-_NEVER_EMPTY = ("Normalization", "Conv", "ConvTranspose", "Pool", "Resize", "Pad", "Trilu", "TopK")
+# onnxruntime refuses empty inputs to these, crashes, or leaves the result unwritten.
+_NEVER_EMPTY = (
+    "MatMul",
+    "Normalization",
+    "Conv",
+    "ConvTranspose",
+    "Pool",
+    "Resize",
+    "Pad",
+    "Trilu",
+    "TopK",
+)
 
 
 class Unsuited(Exception):
@@ -116,7 +126,7 @@ class Builder(random.Random):
         dims = inputs[0].dims if dims is None else list(dims)
         need(len(dims) <= 6 and (count(dims) <= MOST_ELEMENTS) & ((count(dims) > 0) | self.hollow))
         if op_type.endswith(_NEVER_EMPTY):
-            need(count(inputs[0].dims) > 0)
+            need([count(x.dims) > 0 for x in inputs if x])
         name, names = f"v{len(self.nodes)}", [x.name if x else "" for x in inputs]
         self.nodes.append(helper.make_node(op_type, names, [name], **attributes))
         dtype = dtype or inputs[0].dtype

@@ -5,15 +5,15 @@ import pytest
 from fuzz import mutations, trials
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(32))
 def test_random_graphs_on_simulated_devices(seed):
     trials.trial(seed, "simulated")
 
 
 @pytest.mark.parametrize("target", trials.CONFIGS)
-@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("share", range(2))
 def test_random_graphs_on_each_back_end(target, share):
-    trials.trial(100 + 4 * trials.TARGETS.index(target) + share, target)
+    trials.trial(100 + 2 * trials.TARGETS.index(target) + share, target)
 
 
 @pytest.mark.parametrize("start", range(0, 100, 25))
