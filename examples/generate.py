@@ -3,7 +3,8 @@
 pip install ".[demo,torch]" transformers
 python examples/generate.py "What is the capital of France?"
 
-The first run exports the model to smollm2.onnx (650 MB) in the current folder.
+The first run takes a few minutes to export the model to smollm2.onnx (540 MB) in the current
+folder.
 """
 
 import sys
