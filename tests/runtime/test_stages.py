@@ -27,3 +27,14 @@ def test_stages_between_host_nodes_share_their_shaders(recwarn):
     stats = check(model_of(nodes, feeds, ["x40"]), feeds, strict=False)
     assert (stats.dispatches, stats.host_nodes, stats.shaders_compiled) == (40, 80, 1)
     assert len(recwarn) == 1
+
+
+def test_a_tied_embedding_is_on_the_device_once():
+    nodes = [
+        make_node("Gather", ["table", "ids"], ["x"]),
+        make_node("Transpose", ["table"], ["head"]),
+        make_node("MatMul", ["x", "head"], ["y"]),
+    ]
+    feeds, table = {"ids": np.int64([7])}, floats(4096, 128) / 10
+    stats = check(model_of(nodes, feeds, constants={"table": table}), feeds)
+    assert stats.device_bytes < 1.5 * table.nbytes

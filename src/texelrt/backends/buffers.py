@@ -12,6 +12,7 @@ import numpy as np
 
 from texelrt.errors import InputError, UnsupportedError
 from texelrt.kernels.kernel import axes_in_memory
+from texelrt.kernels.storage import Linear
 from texelrt.plan.folding import array_key
 from texelrt.plan.memory import aligned, grown
 from texelrt.plan.plan import Plan, Step
@@ -29,6 +30,8 @@ _COPIERS = 3
 def weight_key(tensor: Tensor) -> Hashable:
     """Equal for a constant that two plans store alike."""
     assert tensor.array is not None
+    if isinstance(tensor.storage, Linear):  # a tied embedding and its transpose are the same bytes
+        return array_key(tensor.array.transpose(axes_in_memory(tensor))), tensor.storage
     return array_key(tensor.array), axes_in_memory(tensor), tensor.storage
 
 
