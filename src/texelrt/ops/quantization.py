@@ -168,7 +168,7 @@ def unpacked(packed: Tensor, bits: int, length: Dim) -> Tensor:
 
     def code(*at: Index) -> Expr:
         byte = packed[[*at[:-1], at[-1] // each]]
-        return byte >> ex.const(at[-1] % each * bits, "u32") & (2**bits - 1)
+        return byte >> ex.const(at[-1] % each * bits, "u32") & ((1 << bits) - 1)
 
     return decoding(tensor((*packed.shape[:-1], length), UINT8, code))
 

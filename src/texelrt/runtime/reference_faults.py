@@ -19,16 +19,16 @@ def _element(optional: Any) -> Any:
 
 # An optional is its value or None, as in onnxruntime. The reference wraps some in a list.
 OWN: dict[str, Callable[..., Any]] = {
-    "Optional": lambda value=None: value,
-    "OptionalHasElement": lambda optional=None: np.array(optional is not None),
+    "Optional": lambda *given: given[0] if given else None,
+    "OptionalHasElement": lambda *given: np.array(bool(given) and given[0] is not None),
     "OptionalGetElement": _element,
 }
 
 
 def is_faulty(node: Node, inputs: Sequence[Any]) -> bool:
     """Such a node runs by our own lowering instead, or is refused."""
-    given, more = node.attributes, [*inputs, *[None] * 5]
-    x = more[0]
+    more: list[Any] = [*inputs, *[None] * 5]
+    given, x = node.attributes, more[0]
     match "" if node.domain else node.op_type:
         case "Softmax" | "LogSoftmax" | "Hardmax":  # it may apply the later meaning of `axis`
             return node.opset < 13 and given.get("axis", 1) not in (-1, x.ndim - 1)
