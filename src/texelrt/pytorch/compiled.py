@@ -21,7 +21,7 @@ class Compiled:
     def __init__(self, graph: Any, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
         self._graph, self._options = graph, options
         nodes = graph.graph.find_nodes(op="placeholder")
-        traced = [None if _unbox(node) else node.meta["example_value"] for node in nodes]
+        traced: list[Any] = [None if _unbox(node) else node.meta["example_value"] for node in nodes]
         graph.recompile()
         tensors = [at for at, x in enumerate(traced) if isinstance(x, torch.Tensor)]
         self._weights = [at for at in tensors if _is_weight(nodes[at], examples[at])]
@@ -110,7 +110,7 @@ class _Closed(torch.nn.Module):  # type: ignore[misc]
             self.register_buffer(f"weight{at}", arguments[at].detach())
 
     def forward(self, tensors: list[Any]) -> Any:
-        values = dict(enumerate(self.numbers))
+        values: dict[int, Any] = dict(enumerate(self.numbers))
         values.update(zip(self.fed, tensors, strict=True))
         values.update((at, getattr(self, f"weight{at}")) for at in self.weights)
         values.update({at: values[of].shape[axis] for at, (of, axis) in self.sizes.items()})

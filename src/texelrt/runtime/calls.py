@@ -27,7 +27,7 @@ _KEYWORDS = ("and", "or", "not")
 @cache
 def operators() -> dict[str, Operator]:
     """By function name: each op that has a lowering or a function body, and takes no graph."""
-    schemas: list[Any] = defs.get_all_schemas()
+    schemas: Sequence[Any] = defs.get_all_schemas()
     bodies = {
         ("", schema.name)
         for schema in schemas

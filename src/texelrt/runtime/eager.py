@@ -63,9 +63,9 @@ class Workspace:
         names = ["" if x is None else f"x{at}" for at, x in enumerate(operands)]
         values = {name: x for name, x in zip(names, operands, strict=True) if name}
         key = operator, outputs, *names, *map(_attribute_key, sorted(attributes.items()))
-        program, tiny = self._programs[key] = self._programs.pop(key, None) or self._program(
-            _graph(operator, names, attributes, outputs)
-        )
+        if key not in self._programs:
+            self._programs[key] = self._program(_graph(operator, names, attributes, outputs))
+        program, tiny = self._programs[key] = self._programs.pop(key)  # now the newest
         stats.dispatches = stats.host_nodes = 0
         before = stats.plans_built
         try:
@@ -119,7 +119,8 @@ def release() -> None:
 
 
 def _workspace(place: Place) -> Workspace:
-    workspace = _workspaces[place] = _workspaces.pop(place, None) or Workspace(place)
+    known = _workspaces.pop(place, None)
+    workspace = _workspaces[place] = known or Workspace(place)
     if len(_workspaces) > _MOST_WORKSPACES:
         _workspaces.pop(next(iter(_workspaces))).close()
     return workspace
