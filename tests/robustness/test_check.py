@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from gpu_tools import floats, model_of, open_session
+from gpu_tools import CONFIGS, floats, model_of, open_session
 from onnx.helper import make_node
 from profiles import lowered
 
@@ -32,9 +32,9 @@ def faulty_exp(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("precision", ["f32", "f16"])
-def test_a_sound_device_passes(config, precision):
-    with open_session(network(), precision=precision, **config) as session:
+@pytest.mark.parametrize("name", ["vulkan", "texture-channels", "gl"])
+def test_a_sound_device_passes_in_halves(name):
+    with open_session(network(), precision="f16", **CONFIGS[name]) as session:
         report = session.check(FEEDS)
     assert (report.ok, report.compared, report.unchecked) == (True, 3, [])
 

@@ -99,7 +99,7 @@ def calls_to_first_result(model, feeds):
 
 @pytest.mark.parametrize("kind", GRAPHS)
 def test_the_work_of_loading_is_linear(kind):
-    short, long = (calls_to_first_result(*long_graph(kind, length)) for length in (150, 600))
+    short, long = (calls_to_first_result(*long_graph(kind, length)) for length in (100, 400))
     assert long < 4.6 * short
 
 

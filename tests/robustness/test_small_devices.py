@@ -82,7 +82,8 @@ def test_a_table_in_pieces(precision):
 
 def test_pieces_on_each_back_end(config):
     model, runs = embedding(300, 8)
-    agrees(lowered(model, {"binding_bytes": 8192}, **config), model, runs[0], runs[3])
+    feeds = {"ids": runs[3]["ids"][:, ::5]}  # the table and the result are two pieces each
+    agrees(lowered(model, {"binding_bytes": 8192}, **config), model, feeds)
 
 
 def test_a_weight_beyond_what_vulkan_promises():

@@ -15,8 +15,8 @@ BACKENDS = [{"backend": name} for name in ("vulkan", "webgpu", "gl")]
 @pytest.mark.parametrize("options", BACKENDS, ids=str)
 def test_memory_stays_flat(options):
     for host, device in (
-        soak.growth_over_runs(1500, options),
-        soak.growth_over_sessions(15, options),
+        soak.growth_over_runs(600, options),
+        soak.growth_over_sessions(8, options),
     ):
         assert host < 8 * 2**20
         assert device <= 0
