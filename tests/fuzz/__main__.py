@@ -24,7 +24,9 @@ def work(target, seeds, deadline):
             place = traceback.extract_tb(error.__traceback__)[-1]
             text = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             where = f"{os.path.basename(place.filename)}:{place.lineno}"
-            word = "refused" if "cannot be cut to fit the 4,096" in text else "failed"
+            # A scatter over many pieces may not fit the cramped device, which then says so.
+            cramped = trials.settings(seed, target).get("profile") == "cramped"
+            word = "refused" if cramped and "that the device binds" in text else "failed"
             print(f"{word} {target} {seed} at {where}: {text}", flush=True)
 
 
