@@ -74,6 +74,23 @@ def test_a_size_that_happens_to_be_1_keeps_its_axis(pack):
             assert_close(session.run(None, {"x": x})[0], x.transpose(0, 2, 1, 3))
 
 
+@either_packing
+def test_a_result_that_the_driver_finds_constant(pack):
+    nodes, feeds = (
+        [node("Sub", ["x", "x"], ["z"]), node("Add", ["z", "b"], ["y"])],
+        {"x": floats(7)},
+    )
+    check(model_of(nodes, feeds, constants={"b": np.float32(1.5)}), feeds, backend="gl", pack=pack)
+
+
+@either_packing
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_mirrored_read(pack, axis):
+    x, bounds = floats(8, 8), {"start": [-1], "end": [0], "axis": [axis], "step": [-1]}
+    model = model_of([node("Slice", ["x", *bounds], ["y"])], {"x": x}, constants=bounds)
+    check(model, {"x": x}, backend="gl", pack=pack)
+
+
 def test_padding_lanes_are_never_values():
     """A padding lane of the logarithm is minus infinity, and would show in the sums."""
     nodes = [node("Log", ["x"], ["l"]), node("MatMul", ["l", "l"], ["y"])]

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from texelrt.shader.ir import INFIX, Shader, Value, walk, width
 
 UNIFORMS = "size"  # an array of ivec4
+# A uniform that is never set, so it is 0 and no compiler can know it. NVIDIA's driver 580 crashes
+# on a shader whose result it finds constant, such as `x - x`, and reads zeros at `3 - x`.
+_ZERO = "zero"
 
 _SCALARS = {"bool": "bool", "i32": "int", "u32": "uint", "f32": "float"}
 _PREFIXES = {"i32": "i", "u32": "u", "f32": ""}
@@ -37,7 +40,7 @@ def fragment_source(shader: Shader, es: bool = True) -> str:
     if not es and ops & {("pack_half", "u32"), ("unpack_half", "f32x2")}:
         lines.append("#extension GL_ARB_shading_language_packing : require")
     # Without these a phone may compute in 16 bits.
-    lines += ["precision highp float;", "precision highp int;"]
+    lines += ["precision highp float;", "precision highp int;", f"uniform int {_ZERO};"]
     if shader.uniforms:
         lines.append(f"uniform ivec4 {UNIFORMS}[{-(-shader.uniforms // 4)}];")
     for memory in shader.bindings:
@@ -96,8 +99,11 @@ def _statement(value: Value, name: str, args: list[str]) -> str:
             return f"if ({args[0]}) {{"
         case "loop":
             return f"for (int {name} = {args[0]}; {name} < {args[1]}; {name} += {args[2]}) {{"
-        case "store" | "output":
+        case "store":
             return f"{value.data.name} = {args[0]};"
+        case "output":
+            varying = f"{_type(value.data.type)}({_ZERO} & int(gl_FragCoord.x))"
+            return f"{value.data.name} = {args[0]}; {value.data.name}.x ^= {varying};"
         case "discard":
             return "discard;"
     return f"{_type(value.type)} {name} = {_expression(value, args)};"
@@ -109,11 +115,11 @@ def _expression(value: Value, args: list[str]) -> str:
         case "uniform":
             return f"{UNIFORMS}[{value.data // 4}].{'xyzw'[value.data % 4]}"
         case "builtin":
-            return f"int(gl_FragCoord.{value.data.removeprefix('fragment_')})"
+            return f"int(gl_FragCoord.{value.data.removeprefix('fragment_')}) ^ {_ZERO}"
         case "load":
             return str(value.data.name)
         case "fetch":
-            return f"texelFetch({value.data.name}, ivec2({listed}), 0)"
+            return f"texelFetch({value.data.name}, ivec2({listed}) ^ {_ZERO}, 0)"
         case "select":
             return f"{args[0]} ? {args[1]} : {args[2]}"
         case "cast" | "vector":
