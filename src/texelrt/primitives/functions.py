@@ -110,6 +110,8 @@ def divide(a: Expr, b: Expr) -> Expr:
             return a * (1 / float(b.constant))
         if not b.constant.is_integer():
             return a / b
+    if b.op == "const" and math.isinf(b.constant):
+        return select(is_finite(a), copy_sign(0.0, a if b.constant > 0 else -a), math.nan)
     # Drivers multiply by a reciprocal. That of a huge divisor underflows, and a whole quotient
     # can come out just below itself, which a Floor would then turn into the wrong number.
     scale = select(absolute(b) > 2.0**126, 0.25, 1.0)
