@@ -12,7 +12,8 @@ PARTS = 48
 # Vulkan runs every part, and the others a fixed sixth.
 RUNS = [("vulkan", part) for part in range(PARTS)]
 RUNS += [("webgpu", part) for part in range(1, PARTS, 6)]
-RUNS += [("gl", part) for part in range(2, PARTS, 6)]
+# llvmpipe is very slow on the `pack_*_expanded` cases, which are in the even parts.
+RUNS += [("gl", part) for part in range(3, PARTS, 6)]
 
 
 def assert_as_listed(names, backend, strict):
