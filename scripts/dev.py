@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV, DRIVERS = ROOT / ".venv", ROOT / ".drivers"
-CPP_RUNTIME = DRIVERS / "cpp-runtime"
+NEWER_LIBRARIES = DRIVERS / "newer-libraries"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 # Unlike Debian 12's, this lavapipe has cooperative matrices, so the matrix kernels are tested.
 CONDA_PACKAGES = ["mesa-lavapipe>=26", "vulkan-validation-layers", "spirv-tools", "glslang"]
@@ -91,12 +91,13 @@ def set_up_conda_tools():
     manifest["layer"]["library_path"] = str(DRIVERS / "lib" / manifest["layer"]["library_path"])
     path.unlink()  # it may be a hard link into micromamba's cache
     path.write_text(json.dumps(manifest))
-    # The layer needs a newer C++ library than the system's, which NumPy would load first. Only
-    # that goes on the library path: the rest of conda's would hide those of the system's drivers.
-    shutil.rmtree(CPP_RUNTIME, ignore_errors=True)
-    CPP_RUNTIME.mkdir()
-    for name in ("libstdc++.so.6", "libgcc_s.so.1"):
-        (CPP_RUNTIME / name).symlink_to(DRIVERS / "lib" / name)
+    # The layer and lavapipe need newer libraries than those that NumPy or the system's GL would
+    # load first. Only these go on the path: the rest of conda's would hide the system's drivers.
+    shutil.rmtree(NEWER_LIBRARIES, ignore_errors=True)
+    NEWER_LIBRARIES.mkdir()
+    for pattern in ("libstdc++.so.6", "libgcc_s.so.1", "libxcb*.so.?", "libdrm.so.2"):
+        for library in (DRIVERS / "lib").glob(pattern):
+            (NEWER_LIBRARIES / library.name).symlink_to(library)
     stamp.write_text(wanted)
     return True
 
@@ -107,7 +108,7 @@ def set_up_shader_tools():
     if set_up_conda_tools():
         env["PATH"] = f"{DRIVERS / 'bin'}{os.pathsep}{env['PATH']}"
         env["VK_LAYER_PATH"] = str((DRIVERS / "share" / LAYER).parent)
-        libraries = [str(CPP_RUNTIME), env.get("LD_LIBRARY_PATH")]
+        libraries = [str(NEWER_LIBRARIES), env.get("LD_LIBRARY_PATH")]
         env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
         if "VK_DRIVER_FILES" not in env:
             lavapipe = next(DRIVERS.glob("share/vulkan/icd.d/lvp_icd*.json"))

@@ -20,12 +20,14 @@ class Pace:
         self._least = work.dispatch_budget(capabilities) // (1 if capabilities.emulated else 16)
         self._budget = float(self._least)
         costs = [work.work(step.kernel) for step in plan.steps]
-        self._total, self._each = plan.scope.function([sum(costs)]), plan.scope.function(costs)
+        distinct = {cost: at for at, cost in enumerate(dict.fromkeys(costs))}  # layers repeat
+        self._distinct = plan.scope.function(list(distinct))
+        self._positions = [distinct[cost] for cost in costs]
         self._costs: list[int] = []
 
     def resize(self, symbols: Sequence[int]) -> None:
-        self.is_long = self._total(symbols)[0] > self._least
-        self._costs = self._each(symbols) if self.is_long else []
+        self._costs = list(map(self._distinct(symbols).__getitem__, self._positions))
+        self.is_long = sum(self._costs) > self._least
 
     def parts(self) -> Iterator[range]:
         """The steps of each submit. The caller runs them, and waits, before it asks again."""

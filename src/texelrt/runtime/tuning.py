@@ -51,10 +51,18 @@ def tune(
     if not isinstance(target, ComputeTarget):
         raise UnsupportedError(f"the {device.backend} back end has no schedules to choose among")
     times: dict[str, dict[str, float]] = defaultdict(dict)  # by kernel, then by schedule
+
+    def measure() -> dict[tuple[str, str], float]:
+        """A GPU's clock drifts between tries, and the kernels that have no choice show how far."""
+        totals = _measure(target, run_afresh)
+        steady = totals.get(("", ""))
+        scale = times[""].setdefault("", steady) / steady if steady else 1
+        return {name: seconds * scale for name, seconds in totals.items()}
+
     try:
         for rank in range(tries):
             target.trial = rank
-            for (kernel, choice), seconds in _measure(target, run_afresh).items():
+            for (kernel, choice), seconds in measure().items():
                 times[kernel].setdefault(choice, seconds)
     finally:
         target.trial = None
@@ -68,7 +76,7 @@ def tune(
     others = {k: v for k, v in (target.winners | _saved(cache, key)).items() if k not in times}
     target.winners = others | winners
     cache.put(key, json.dumps(target.winners).encode())
-    return Tuning(sum(defaults.values()), sum(_measure(target, run_afresh).values()), len(winners))
+    return Tuning(sum(defaults.values()), sum(measure().values()), len(winners))
 
 
 def _measure(

@@ -77,8 +77,10 @@ class Replay:
         self._transfers: list[Any] | None = None  # the command buffers, while their copies hold
         self._checked = [step for step in plan.steps if step.program.errors]
         self._buffers: list[Buffer] = []
-        self._commands = [self._queue.allocate() for _ in range(4)]
-        self._main, self._part, self._upload, self._download = self._commands
+        self._commands = [self._queue.allocate() for _ in range(5)]
+        self._any_shape, self._one_shape, self._part, self._upload, self._download = self._commands
+        self._main = self._any_shape
+        self._recorded_for: Sequence[int] | None = None
         self._sets = DescriptorSets(self._gpu, pipelines)
 
     def run(
@@ -128,10 +130,14 @@ class Replay:
             except DeviceError:
                 self._forget_room()
                 raise
-            self._record(self._main)
+            self._record(self._any_shape)
+            # Literal grids save a little in each dispatch, and most sessions see one shape.
+            self._record(self._one_shape, literal=True)
+            self._recorded_for = symbols
             self._shared.stats.recordings += 1
             self._generation = self._shared.generation
         self._buffers[0].bytes[: numbers.parameters.nbytes] = numbers.parameters.view(np.uint8)
+        self._main = self._one_shape if symbols == self._recorded_for else self._any_shape
         self._results = self._result_views(numbers)
         self._pace.resize(symbols)
         self._symbols = symbols
@@ -184,7 +190,13 @@ class Replay:
             for tensor in step.program.tensors
         ]
 
-    def _record(self, commands: Any, timestamps: Any = None, part: range | None = None) -> None:
+    def _record(
+        self,
+        commands: Any,
+        timestamps: Any = None,
+        part: range | None = None,
+        literal: bool = False,
+    ) -> None:
         queue, waits = self._queue, memory.barriers(self._plan, self._working)
         queue.begin(commands)
         queue.barrier(commands, (COMPUTE,), (COMPUTE,))
@@ -202,7 +214,12 @@ class Replay:
             lib.vkCmdBindDescriptorSets(
                 commands, _BIND_POINT, pipeline.layout, 0, 1, self._sets.sets + at, 0, NULL
             )
-            if grid := fixed_grid(step):
+            start = self._parameters.grids[at] // 4
+            if (
+                grid := self._numbers.parameters[start : start + 2].tolist()
+                if literal
+                else fixed_grid(step)
+            ):
                 lib.vkCmdDispatch(commands, *grid, 1)
             else:
                 lib.vkCmdDispatchIndirect(
