@@ -64,7 +64,7 @@ def attention_model(feeds):
 
 
 @pytest.mark.parametrize(("precision", "disable"), [("f32", "subgroups"), ("f16", "")])
-@pytest.mark.parametrize("split", [Split(2, 4), Split(1, 8)])
+@pytest.mark.parametrize("split", [Split(2, 4), Split(1, 4)])
 def test_attention_over_several_tiles_of_keys(monkeypatch, precision, disable, split):
     def choose(units):
         return Blocking(split.rows * units.shape[0], 2 * split.columns * units.shape[1], split)
