@@ -46,7 +46,7 @@ def _regrouped(x: Tensor, axis: int, old: int, new: int, count: Dim, dtype: DTyp
             return select(shift < 0, value >> size, select(shift < new, value << size, 0))
 
         whole = ex.reduce("add", [ceil_div(new - 1, old) + 1], piece)
-        return (whole & (2**new - 1)).cast(types.compute_type(dtype))
+        return (whole & ((1 << new) - 1)).cast(types.compute_type(dtype))
 
     return tensor(resized(x.shape, axis, count), dtype, element)
 
