@@ -135,8 +135,9 @@ def test(arguments):
         env = set_up_shader_tools()
     env["PATH"] = f"{BIN}{os.pathsep}{env['PATH']}"
     lint = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
+    workers = ["-n", "2", "--dist", "worksteal"]
     failed = []
-    for tool, *rest in [*([] if arguments else lint), ["pytest", "-n", "2", *arguments]]:
+    for tool, *rest in [*([] if arguments else lint), ["pytest", *workers, *arguments]]:
         name = " ".join([tool, *rest])
         say(name)
         if not succeeds(BIN / tool, *rest, env=env):

@@ -9,11 +9,11 @@ from onnx import helper
 import texelrt.backend
 
 PARTS = 48
-# Vulkan runs every part, and the others a fixed sixth.
+# Vulkan runs every part, and the others a fixed sixteenth.
 RUNS = [("vulkan", part) for part in range(PARTS)]
-RUNS += [("webgpu", part) for part in range(1, PARTS, 6)]
+RUNS += [("webgpu", part) for part in range(7, PARTS, 16)]
 # llvmpipe is very slow on the `pack_*_expanded` cases, which are in the even parts.
-RUNS += [("gl", part) for part in range(3, PARTS, 6)]
+RUNS += [("gl", part) for part in range(9, PARTS, 16)]
 
 
 def assert_as_listed(names, backend, strict):

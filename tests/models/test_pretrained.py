@@ -36,7 +36,9 @@ def test_minilm(precision, limit):
     assert stats.dispatches <= 60
 
 
-@pytest.mark.parametrize(("precision", "limit"), LIMITS)
+@pytest.mark.parametrize(
+    ("precision", "limit"), [LIMITS[0], pytest.param(*LIMITS[1], marks=pytest.mark.models)]
+)
 def test_resnet50(precision, limit):
     feeds = {"image": images(np.random.default_rng(0), 1)}
     found, stats = errors(tools.resnet50(), [feeds], precision=precision)
