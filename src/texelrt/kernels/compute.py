@@ -87,14 +87,14 @@ class ComputeTarget:
         text = f"{kernel.describe().lines} {classes} {self._units(kernel.core_dtype)}"
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
-    def schedule(self, kernel: Kernel, words: str, choice: Choice | None = None) -> list[Program]:
+    def schedule(self, kernel: Kernel, words: str) -> list[Program]:
         if kernel.core is None:
             if scatters.suits(kernel):
                 return scatters.schedule(kernel, self.capabilities, words)
-            if rows.suits(kernel, self.capabilities):
+            if rows.suits(kernel):
                 return [rows.schedule(kernel, self.capabilities).finish(f"{words}_rows")]
             return [maps.schedule(kernel, self.capabilities, self.literal_sizes).finish(words)]
-        units, choice = self._units(kernel.core_dtype), choice or self.choose(kernel)
+        units, choice = self._units(kernel.core_dtype), self.choose(kernel)
         if isinstance(choice, attention.Blocking):
             context = attention.schedule(kernel, self.capabilities, units, choice)
         else:

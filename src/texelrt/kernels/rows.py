@@ -50,7 +50,7 @@ def _power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
 
 
-def suits(kernel: Kernel, capabilities: Capabilities) -> bool:
+def suits(kernel: Kernel) -> bool:
     lengths = [_length(statistic.binds) for statistic in statistics(kernel)]
     return any(kernel.columns or not isinstance(n, int) or n >= _SHORT for n in lengths)
 

@@ -31,10 +31,10 @@ class ImageTarget(ComputeTarget):
         super().__init__(capabilities, *settings)
         self.packed, self.longest_edge = packed, longest_edge
 
-    def schedule(self, kernel: Kernel, words: str, *choice: Any, **named: Any) -> list[Program]:
+    def schedule(self, kernel: Kernel, words: str) -> list[Program]:
         if isinstance(kernel.out.storage, Texels):
             return [images.schedule(kernel, self.capabilities).finish(f"{words}_texels")]
-        return super().schedule(kernel, words, *choice, **named)
+        return super().schedule(kernel, words)
 
     def with_images(self, kernels: Sequence[Kernel], outputs: Collection[Tensor]) -> list[Kernel]:
         read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads)
@@ -58,7 +58,7 @@ class ImageTarget(ComputeTarget):
         return result
 
     def _is_plain(self, kernel: Kernel) -> bool:
-        return not (kernel.core or scatters.suits(kernel) or rows.suits(kernel, self.capabilities))
+        return not (kernel.core or scatters.suits(kernel) or rows.suits(kernel))
 
     def _texels(self, tensor: Tensor) -> Texels | None:
         """Under guards, so that a shape that outgrows the limits gets another plan."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from texelrt.backends.base import Executable, Options
+from texelrt.backends.loading import compile_and_upload
 from texelrt.backends.memory import Arena, Pool, Weights
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
@@ -51,12 +51,8 @@ class VulkanEngine:
         )
 
     def load(self, plan: Plan) -> Executable:
-        shaders = [step.program.shader for step in plan.steps]
-        with ThreadPoolExecutor(1) as beside:
-            placing = beside.submit(self._weights.place, plan.constants)
-            self._shaders.prepare(shaders)
-        pipelines = [self._shaders.compiled[shader.key] for shader in shaders]
-        return Replay(plan, pipelines, placing.result(), self._resources)
+        pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
+        return Replay(plan, pipelines, weights, self._resources)
 
     def close(self) -> None:
         for pipeline in self._shaders.compiled.values():

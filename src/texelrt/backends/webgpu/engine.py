@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from texelrt.backends.base import Executable, Options
+from texelrt.backends.loading import compile_and_upload
 from texelrt.backends.memory import Weights
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.webgpu.gpu import Gpu
@@ -27,12 +27,8 @@ class WebGpuEngine:
         self._weights = Weights(self._resources.allocate, gpu.copy, capabilities.binding_bytes)
 
     def load(self, plan: Plan) -> Executable:
-        shaders = [step.program.shader for step in plan.steps]
-        with ThreadPoolExecutor(1) as beside:
-            placing = beside.submit(self._weights.place, plan.constants)
-            self._shaders.prepare(shaders)
-        pipelines = [self._shaders.compiled[shader.key] for shader in shaders]
-        return Passes(plan, pipelines, placing.result(), self._resources)
+        pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
+        return Passes(plan, pipelines, weights, self._resources)
 
     def close(self) -> None:
         self._shaders.compiled.clear()

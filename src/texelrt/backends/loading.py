@@ -1,0 +1,21 @@
+"""Makes a plan ready to run, on the back ends that keep their weights in buffers."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+from texelrt.backends.memory import Buffer, Weights
+from texelrt.backends.shaders import Compiled, ShaderStore
+from texelrt.plan.plan import Plan
+from texelrt.primitives.tensor import Tensor
+
+
+def compile_and_upload(
+    plan: Plan, store: ShaderStore[Compiled], weights: Weights[Buffer]
+) -> tuple[list[Compiled], dict[Tensor, tuple[Buffer, int, int]]]:
+    """Each step's compiled shader, and each constant's place. The two jobs overlap."""
+    shaders = [step.program.shader for step in plan.steps]
+    with ThreadPoolExecutor(1) as beside:
+        placing = beside.submit(weights.place, plan.constants)
+        store.prepare(shaders)
+    return [store.compiled[shader.key] for shader in shaders], placing.result()
