@@ -40,12 +40,16 @@ def model_of(nodes, feeds, outputs=("y",), constants=None, opset=21, shapes=None
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def expected(model, feeds):
+def reference(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def expected(model, feeds):
+    return reference(model).run(None, feeds)
 
 
 def assert_close(got, want, rtol=1e-4, atol=1e-5):

@@ -4,12 +4,13 @@ import random
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gpu_tools import model_of
+from gpu_tools import model_of, reference
 from onnx import helper
+from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 RUNS = 4
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17, 32, 33, 70, 132]
-MOST_ELEMENTS = 12_000
+LARGE_SIZES = [1, 2, 3, 12, 48, 64, 65, 96, 128, 200, 256, 384, 1030]  # which reach the wide tiles
 # onnxruntime refuses empty inputs to these, crashes, or leaves the result unwritten.
 _NEVER_EMPTY = (
     "MatMul",
@@ -64,7 +65,8 @@ class Builder(random.Random):
         self.numbers = np.random.default_rng(seed)
         self.nodes, self.values, self.constants, self.shapes = [], [], {}, {}
         self.feeds = [{} for _ in range(RUNS)]
-        self.symbols = [np.array(self.choices(SIZES, k=RUNS)) for _ in range(3)]
+        self.lengths, self.most = (LARGE_SIZES, 300_000) if seed % 16 == 5 else (SIZES, 12_000)
+        self.symbols = [np.array(self.choices(self.lengths, k=RUNS)) for _ in range(3)]
         self.changes = self.choice([0, 0.3, 0.6])
         self.hollow = np.arange(RUNS) == (2 if seed % 8 == 7 else -1)  # a run with empty tensors
         self.symbols[0][self.hollow] = 0
@@ -72,7 +74,7 @@ class Builder(random.Random):
     def dim(self):
         if self.random() < self.changes:
             return self.choice(self.symbols)
-        return fixed(self.choice(SIZES))
+        return fixed(self.choice(self.lengths))
 
     def data(self, shape, dtype, scale=1):
         if dtype is np.float32:
@@ -83,7 +85,7 @@ class Builder(random.Random):
         return np.asarray(self.numbers.integers(-most, most, shape), dtype)
 
     def feed(self, dims, dtype=np.float32, make=None):
-        need(count(dims) <= MOST_ELEMENTS)
+        need(count(dims) <= self.most)
         name = f"x{len(self.shapes)}"
         for run, feeds in enumerate(self.feeds):
             shape = [int(dim[run]) for dim in dims]
@@ -109,7 +111,7 @@ class Builder(random.Random):
         alike = [v for v in self.values if v.dtype is dtype and np.array_equal(v.dims, dims)]
         if alike and scale == 1 and self.random() < 0.7:
             return self.choice(alike)
-        need(count(dims) <= MOST_ELEMENTS)
+        need(count(dims) <= self.most)
         if all((dim == dim[0]).all() for dim in dims) and self.random() < 0.6:
             return self.constant(self.data(list(map(literal, dims)), dtype, scale))
         value = self.feed(dims, dtype, lambda shape, run: self.data(shape, dtype, scale))
@@ -121,17 +123,39 @@ class Builder(random.Random):
         need(bool(found))
         return found[-1] if self.random() < 0.6 else self.choice(found)
 
-    def op(self, op_type, inputs, dims=None, dtype=None, exact=False, **attributes):
-        """`exact` says that the op does not round. The shape and type are the first input's."""
-        dims = inputs[0].dims if dims is None else list(dims)
-        need(len(dims) <= 6 and (count(dims) <= MOST_ELEMENTS) & ((count(dims) > 0) | self.hollow))
+    def new_name(self, start):
+        return f"{start}{len(self.nodes)}"
+
+    def _node(self, op_type, inputs, outputs, attributes):
         if op_type.endswith(_NEVER_EMPTY):
             need([count(x.dims) > 0 for x in inputs if x])
-        name, names = f"v{len(self.nodes)}", [x.name if x else "" for x in inputs]
-        self.nodes.append(helper.make_node(op_type, names, [name], **attributes))
-        dtype = dtype or inputs[0].dtype
+        names = [self.new_name("v") + "_" * at for at in range(outputs)]
+        given = [x.name if x else "" for x in inputs]
+        self.nodes.append(helper.make_node(op_type, given, names, **attributes))
+        return names
+
+    def _value(self, name, inputs, dims, dtype, exact):
+        need(len(dims) <= 6 and (count(dims) <= self.most) & ((count(dims) > 0) | self.hollow))
         exact = (exact or dtype is not np.float32) and all(x.exact for x in inputs if x)
         return Value(name, dims, dtype, exact)
+
+    def tried(self, op_type, inputs, exact=False, outputs=1, **attributes):
+        """One of a node's results, with the shape and the type that onnxruntime gives it."""
+        name = self.choice(self._node(op_type, inputs, outputs, attributes))
+        model, runs = self._model_for([name])
+        try:
+            session = reference(model)
+            results = [session.run(None, feeds)[0] for feeds in runs]
+        except (ort.Fail, ort.InvalidArgument, ort.NotImplemented, ort.RuntimeException):
+            raise Unsuited from None
+        dims = list(np.array([result.shape for result in results]).T)
+        return self._value(name, inputs, dims, results[0].dtype.type, exact)
+
+    def op(self, op_type, inputs, dims=None, dtype=None, exact=False, **attributes):
+        """`exact` says that the op does not round. The shape and type are the first input's."""
+        (name,) = self._node(op_type, inputs, 1, attributes)
+        dims = inputs[0].dims if dims is None else list(dims)
+        return self._value(name, inputs, dims, dtype or inputs[0].dtype, exact)
 
     def sizes(self, dims):
         """A shape as a tensor, computed from other tensors' shapes as exporters do."""
@@ -167,13 +191,15 @@ class Builder(random.Random):
         made = [v.name for v in self.values if v.name.startswith("v")]
         read = {name for node in self.nodes for name in node.input}
         outputs = [n for n in made if n not in read or n == made[-1] or self.random() < 0.1]
+        return self._model_for(list(dict.fromkeys(outputs)))
+
+    def _model_for(self, outputs):
         nodes, wanted = [], set(outputs)
         for node in reversed(self.nodes):
             if wanted.intersection(node.output):
-                wanted.update(node.input)
+                inner = [other for attribute in node.attribute for other in attribute.g.node]
+                wanted.update(name for reader in (node, *inner) for name in reader.input)
                 nodes.insert(0, node)
         constants = {name: x for name, x in self.constants.items() if name in wanted}
         runs = [{name: x for name, x in feeds.items() if name in wanted} for feeds in self.feeds]
-        return model_of(
-            nodes, runs[0], list(dict.fromkeys(outputs)), constants, 21, self.shapes
-        ), runs
+        return model_of(nodes, runs[0], outputs, constants, 21, self.shapes), runs

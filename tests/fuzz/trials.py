@@ -3,13 +3,14 @@
 import random
 
 import numpy as np
-from gpu_tools import CONFIGS, expected, open_session
+from gpu_tools import CONFIGS, open_session, reference
 from profiles import PROFILES, simulated
 
+from fuzz.guards import guarded
 from fuzz.steps import random_case
 
-# A back end's configuration, or "simulated" for a simulated device that the seed picks.
-TARGETS = [*CONFIGS, "simulated"]
+# A back end's configuration, a simulated device that the seed picks, or the host.
+TARGETS = [*CONFIGS, "simulated", "host"]
 
 
 def settings(seed, target):
@@ -22,6 +23,8 @@ def settings(seed, target):
 def _session(model, target, fuses, profile=None, **options):
     if profile:
         session = simulated(model, PROFILES[profile], **options)
+    elif target == "host":
+        session = open_session(model, backend="host", strict=False)
     else:
         session = open_session(model, **CONFIGS[target], **options)
     session._context.fuses = fuses
@@ -29,17 +32,15 @@ def _session(model, target, fuses, profile=None, **options):
 
 
 def trial(seed, target):
-    """Each shape runs on the memory that the one before it left, and the first runs again last."""
+    """Each shape runs twice in the room that the one before it left, and the first comes back."""
     model, runs = random_case(seed)
-    chosen = settings(seed, target)
-    wanted = [expected(model, feeds) for feeds in runs]
-    with _session(model, target, **chosen) as session:
-        results = [session.run(None, feeds) for feeds in runs]
-        for got, want in zip(results, wanted, strict=True):
-            assert_alike(got, want, 1e-4 if chosen["precision"] == "f32" else 2e-2)
-        assert_alike(
-            session.run(None, runs[0]), results[0], 1e-4 if chosen["precision"] == "f32" else 2e-2
-        )
+    chosen, peer = settings(seed, target), reference(model)
+    tolerance = 1e-4 if chosen["precision"] == "f32" else 2e-2
+    with guarded(apart=seed % 3 == 0), _session(model, target, **chosen) as session:
+        for feeds in (*runs, runs[0]):
+            first, again = session.run(None, feeds), session.run(None, feeds)
+            assert_alike(first, peer.run(None, feeds), tolerance)
+            assert_alike(again, first, 0)
 
 
 def assert_alike(results, wanted, tolerance):
