@@ -37,7 +37,15 @@ def is_faulty(node: Node, inputs: Sequence[Any]) -> bool:
         case "ConvTranspose":
             return bool(given.get("group", 1) > 1)
         case "MaxPool":  # its indices, and where it pads
-            return any(node.outputs[1:]) or given.get("auto_pad", "NOTSET") != "NOTSET"
+            steps = {*given.get("strides", [1]), *given.get("dilations", [1])}
+            misplaces = steps == {1} and any(given.get("pads", []))
+            return misplaces or any(node.outputs[1:]) or given.get("auto_pad", "NOTSET") != "NOTSET"
+        case "AveragePool" | "LpPool":  # the last window; our own refuses one with dilations
+            return bool(given.get("ceil_mode")) and max(given.get("dilations", [1])) == 1
+        case "Resize":  # its taps are off by one where a place rounds to a whole number
+            return bool(given.get("mode") == "cubic")
+        case "GridSample":  # it clamps the point, and not each of the taps around it
+            return "cubic" in given.get("mode", "") and given.get("padding_mode") == "border"
         case "RoiAlign":  # it shifts by half a pixel
             return node.opset < 16
         case "ReduceMean":  # it sums in the input's type
