@@ -267,6 +267,16 @@ def test_after_a_lost_device_a_new_session_works(monkeypatch):
         run_layer(new, 300)
 
 
+def test_a_reset_that_sets_no_error_is_noticed(monkeypatch):
+    with open_gl(layer()) as old:
+        run_layer(old, 3)
+        monkeypatch.setattr(gpus()[old.device.index], "was_reset", lambda: True)
+        with pytest.raises(texelrt.DeviceError, match="lost; open a new session"):
+            run_layer(old, 3)
+        with open_gl(layer()) as new:
+            run_layer(new, 3)
+
+
 def run_script(script, **environment):
     start = "from backends.test_gl import *\n"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}

@@ -115,6 +115,19 @@ def test_a_lost_device(monkeypatch):
         works(new)
 
 
+def test_a_lost_webgpu_device():
+    from texelrt.backends.webgpu.gpu import lib, open_gpu
+
+    with open_session(centring(), backend="webgpu") as old:
+        works(old)
+        lib.wgpuDeviceDestroy(open_gpu(old.device.index).handle)
+        for rows in (3, 900, 1, 3):
+            with pytest.raises(texelrt.DeviceError, match=r"^the device was lost; open a new"):
+                works(old, rows)
+    with open_session(centring(), backend="webgpu") as new:
+        works(new)
+
+
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_session_works_after_ctrl_c_at_any_moment(backend):

@@ -11,6 +11,7 @@ import numpy as np
 
 from texelrt.backends import forks
 from texelrt.backends.buffers import weight_key, write_weights
+from texelrt.backends.faults import explained
 from texelrt.errors import DeviceError, UnsupportedError
 from texelrt.plan.memory import Place, block_sizes, grown, side_by_side
 from texelrt.primitives.tensor import Tensor
@@ -75,9 +76,8 @@ def reserve_all(wanted: Mapping[Arena[Buffer], Iterable[Place]]) -> None:
         for arena in sizes:
             arena.free()
         total = sum(map(sum, sizes.values()))
-        raise DeviceError(
-            f"{error}; this run needs {total:,} bytes beside the weights; try smaller inputs"
-        ) from None
+        need = f"this run needs {total:,} bytes beside the weights; try smaller inputs"
+        raise explained(error, need) from None
 
 
 class Weights(Generic[Buffer]):
@@ -105,7 +105,7 @@ class Weights(Generic[Buffer]):
             while len(self._blocks) > held:
                 self._blocks.pop().free()
             total = sum(tensor.storage.bytes(tensor) for tensor in new.values())
-            raise DeviceError(f"{error}; the weights need {total:,} bytes") from None
+            raise explained(error, f"the weights need {total:,} bytes") from None
         return {tensor: self._ranges[key][0] for tensor, key in keys.items()}
 
     def _upload(self, new: dict[Hashable, Tensor]) -> None:

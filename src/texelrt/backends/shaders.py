@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Generic, TypeVar
 
 from texelrt.backends.base import Options
+from texelrt.backends.faults import LostDevice
 from texelrt.errors import DeviceError
 from texelrt.shader.ir import Shader
 
@@ -55,6 +56,8 @@ class ShaderStore(Generic[Compiled]):
         try:
             restored = self._restore(shader)
             self.compiled[shader.key] = self._compile(shader) if restored is None else restored
+        except LostDevice:
+            raise
         except DeviceError as error:
             failure = DeviceError(f"the shader {shader.key} did not compile: {error}")
             lines = enumerate(self._source(shader).splitlines(), 1)

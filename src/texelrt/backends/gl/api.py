@@ -25,6 +25,8 @@ uint eglChooseConfig(void *, const int *, void **, int, int *);
 void *eglCreateContext(void *, void *, void *, const int *);
 void *eglCreatePbufferSurface(void *, void *, const int *);
 uint eglMakeCurrent(void *, void *, void *, void *);
+uint eglDestroyContext(void *, void *);
+uint eglDestroySurface(void *, void *);
 """)
 # Functions whose addresses the driver gives.
 _SIGNATURES = {
@@ -54,6 +56,8 @@ _SIGNATURES = {
     "glGenTextures": "void(*)(int, uint *)",
     "glGenVertexArrays": "void(*)(int, uint *)",
     "glGetError": "uint(*)(void)",
+    "glGetGraphicsResetStatusARB": "uint(*)(void)",
+    "glGetGraphicsResetStatusEXT": "uint(*)(void)",
     "glGetIntegerv": "void(*)(uint, int *)",
     "glGetProgramBinary": "void(*)(uint, int, int *, uint *, void *)",
     "glGetProgramInfoLog": "void(*)(uint, int, int *, char *)",
@@ -145,8 +149,16 @@ class Api:
                 if context := egl.eglCreateContext(display, config[0], ffi.NULL, wishes):
                     size = [_WIDTH, 1, _HEIGHT, 1, _NONE]
                     surface = egl.eglCreatePbufferSurface(display, config[0], size)
+                    self._current = display, surface, context
                     return bool(egl.eglMakeCurrent(display, surface, surface, context))
         return False
+
+    def destroy_context(self) -> None:
+        """Later calls on this thread do nothing."""
+        display, surface, context = self._current
+        self._egl.eglMakeCurrent(display, ffi.NULL, ffi.NULL, ffi.NULL)
+        self._egl.eglDestroySurface(display, surface)
+        self._egl.eglDestroyContext(display, context)
 
 
 def generate(function: Any) -> int:

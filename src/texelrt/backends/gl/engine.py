@@ -7,6 +7,7 @@ from functools import partial
 
 from texelrt.backends.base import Executable, Options
 from texelrt.backends.buffers import weight_key
+from texelrt.backends.faults import explained
 from texelrt.backends.gl import packing
 from texelrt.backends.gl.gpu import Gpu
 from texelrt.backends.gl.passes import Passes, Resources
@@ -78,7 +79,7 @@ class GlEngine:
             for key in new.keys() & self._weights.keys():
                 self._weights.pop(key)[0].free()
             total = sum(tensor.storage.bytes(tensor) for tensor in new.values())
-            raise DeviceError(f"{error}; the weights need {total:,} bytes") from None
+            raise explained(error, f"the weights need {total:,} bytes") from None
         return {tensor: self._weights[weight_key(tensor)][0] for tensor in constants}
 
     def close(self) -> None:

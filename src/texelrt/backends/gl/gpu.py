@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from texelrt.backends import forks
 from texelrt.backends.base import Device
+from texelrt.backends.faults import LostDevice
 from texelrt.backends.gl.api import Api, ffi, generate
 from texelrt.errors import DeviceError
 
@@ -25,6 +26,10 @@ _NUM_PROGRAM_BINARY_FORMATS, _UNPACK_ALIGNMENT = 0x87FE, 0x0CF5
 _OUT_OF_MEMORY, _CONTEXT_LOST = 0x0505, 0x0507
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software")
 _TIMERS = {b"GL_EXT_disjoint_timer_query", b"GL_ARB_timer_query"}
+_RESET_QUERIES = {
+    b"GL_EXT_robustness": "glGetGraphicsResetStatusEXT",
+    b"GL_ARB_robustness": "glGetGraphicsResetStatusARB",
+}
 
 _lock = threading.Lock()
 _gpus: list[Gpu] = []
@@ -120,6 +125,8 @@ class Gpu:
         self.longest = min(
             self._integers(_MAX_TEXTURE_SIZE)[0], *self._integers(_MAX_VIEWPORT_DIMS)
         )
+        asks = [getattr(gl, _RESET_QUERIES[name]) for name in _RESET_QUERIES.keys() & extensions]
+        self.was_reset: Callable[[], bool] = lambda: any(ask() for ask in asks)
         self.has_timers = not _TIMERS.isdisjoint(extensions)
         self.has_halves = self.es or b"GL_ARB_shading_language_packing" in extensions
         self.has_binaries = self.es and self._integers(_NUM_PROGRAM_BINARY_FORMATS)[0] > 0
@@ -135,9 +142,12 @@ class Gpu:
 
     def check(self, doing: str) -> None:
         code = self.gl.glGetError()
-        self.lost |= code == _CONTEXT_LOST
+        # The older extensions report a reset only when asked, and return garbage meanwhile.
+        if not self.lost and (code == _CONTEXT_LOST or self.was_reset()):
+            self.lost = True
+            self.gl.destroy_context()  # the specs want it gone before a new one is made
         if self.lost:
-            raise DeviceError("the device was lost; open a new session")
+            raise LostDevice
         if code:
             fault = "the device is out of memory" if code == _OUT_OF_MEMORY else f"error {code:#x}"
             raise DeviceError(f"{doing} failed: {fault}")

@@ -11,6 +11,7 @@ import numpy as np
 
 from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import Parameters, failure
+from texelrt.backends.faults import explained
 from texelrt.backends.gl import packing
 from texelrt.backends.gl.api import ffi
 from texelrt.backends.gl.gpu import Gpu
@@ -178,14 +179,13 @@ class Passes:
             try:
                 self._assign()
             except DeviceError as error:
-                if self._gpu.lost:
-                    raise
                 placed = sum(texture.bytes for texture in set(self._textures.values()))
                 self._release()
                 self._room.clear()
-                raise DeviceError(
-                    f"{error}; this run needs {max(placed, *numbers.sizes):,} bytes or more "
-                    "beside the weights; try smaller inputs"
+                raise explained(
+                    error,
+                    f"this run needs {max(placed, *numbers.sizes):,} bytes or more "
+                    "beside the weights; try smaller inputs",
                 ) from None
             finally:
                 self._shared.drop_unused()

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from texelrt.backends.base import Stats
+from texelrt.backends.faults import LostDevice
 from texelrt.backends.webgpu.adapters import Adapter, adapters
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new, text
 from texelrt.errors import DeviceError
@@ -26,7 +27,6 @@ _USAGE: dict[Purpose, int] = {
     "readback": lib.WGPUBufferUsage_MapRead | lib.WGPUBufferUsage_CopyDst,
 }
 _MAP_MODES = {"staging": lib.WGPUMapMode_Write, "readback": lib.WGPUMapMode_Read}
-_LOST = "the device was lost; open a new session"
 
 _opened: dict[int, Gpu] = {}
 _opening = threading.Lock()
@@ -35,7 +35,8 @@ _errors: dict[int, str | BaseException] = {}
 
 
 def _report(message: Any) -> None:
-    _errors.setdefault(threading.get_ident(), " ".join(text(message).split()))
+    words = " ".join(text(message).split())
+    _errors.setdefault(threading.get_ident(), LostDevice() if "device is lost" in words else words)
 
 
 def _mapped(status: int, message: Any, *unused: Any) -> None:
@@ -77,7 +78,7 @@ class Gpu:
 
     def _lose(self, message: Any) -> None:
         self.lost = True
-        _errors[threading.get_ident()] = f"{_LOST} ({text(message)})"
+        _errors[threading.get_ident()] = LostDevice(f"{LostDevice()} ({text(message)})")
 
     def encode(self, record: Callable[[Any], None]) -> Any:
         """A command buffer, which can be submitted once."""
@@ -96,7 +97,7 @@ class Gpu:
         """One submit, and the wait for it. `mapped` are the host's buffers that it copies."""
         with self._lock:
             if self.lost:
-                raise DeviceError(_LOST)
+                raise LostDevice
             try:
                 for buffer in mapped:
                     buffer.unmap()

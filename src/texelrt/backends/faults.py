@@ -1,0 +1,15 @@
+"""Tells a lost device, which no smaller input would cure, from a device's other errors."""
+
+from __future__ import annotations
+
+from texelrt.errors import DeviceError
+
+
+class LostDevice(DeviceError):
+    def __init__(self, message: str = "the device was lost; open a new session") -> None:
+        super().__init__(message)
+
+
+def explained(error: DeviceError, need: str) -> DeviceError:
+    """A failure to allocate, with what was needed."""
+    return error if isinstance(error, LostDevice) else DeviceError(f"{error}; {need}")
