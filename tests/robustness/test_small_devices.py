@@ -45,6 +45,11 @@ def embedding(rows, channels):
     return model_of(nodes, runs[0], ["h", "y"], {"table": table}, shapes={"ids": [1, "n"]}), runs
 
 
+def scatter(shape, count, reduction):
+    feeds = {"x": floats(*shape), "at": np.arange(count)[:, None] * 7 % shape[0]}
+    return case("ScatterND", feeds | {"new": floats(count, *shape[1:])}, reduction=reduction)
+
+
 OVERSIZE = {
     "map": lambda: case("Add", {"a": floats(3, 50, 31), "b": floats(50, 1)}),
     "cut differently": lambda: case("Add", {"a": floats(2, 3000), "b": floats(3000)}),
@@ -58,6 +63,9 @@ OVERSIZE = {
     "deep product": lambda: case("MatMul", {"a": floats(2, 2000), "b": floats(2000, 3)}),
     "conv": lambda: case("Conv", {"x": floats(1, 4, 30, 30)}, {"w": floats(5, 4, 3, 3)}),
     "gather": lambda: case("Gather", {"x": floats(900, 7), "at": np.arange(-900, 900, 7)}),
+    "search": lambda: case("NonZero", {"x": floats(60, 90) > 1}),
+    "scatter": lambda: scatter((700, 8), 300, "none"),
+    "scatter that adds": lambda: scatter((2400,), 200, "add"),
     "int64": lambda: case("Neg", {"x": np.arange(2000) * 2**33}),
 }
 

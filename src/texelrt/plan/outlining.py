@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 from texelrt import limits
 from texelrt.errors import UnsupportedError
@@ -12,7 +14,7 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import types
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Map, Primitive, Tensor, contraction, tensor
-from texelrt.primitives.walk import Rewriter, children, nodes, substitute
+from texelrt.primitives.walk import Rewriter, children, loads, needs_no_mask, nodes, substitute
 from texelrt.sizes.index import Index, Var, unflatten
 from texelrt.sizes.size import Dim, ceil_div, hint, product
 
@@ -22,6 +24,7 @@ LONGEST_EMULATED = 2**14
 _LONGEST = 2**17
 _CHUNK = 4096
 _FOLD_KERNELS = 16
+_MOST_UNROLLED = 32
 
 
 def needs(exprs: Iterable[Expr]) -> set[Tensor | None]:
@@ -94,6 +97,9 @@ class Outliner:
             fits = count > 1 and len(needs([whole])) <= self.room and size <= limits.MAX_ELEMENTS
             if fits and _stands_alone(source, part, whole):
                 options.append((size > hint(owner.size), -count, len(nodes([part])), part, whole))
+        if all(option[0] for option in options):  # each would store more than the result
+            if simpler := self._bundled(owner, source) or self._unrolled(owner, source):
+                return simpler
         if not options:
             label = owner.origin.label if owner.origin else "a kernel"
             raise UnsupportedError(
@@ -101,6 +107,40 @@ class Outliner:
             )
         *_, part, whole = min(options, key=lambda option: option[:3])
         return swap(source, part, self.store(owner, whole))
+
+    def _bundled(self, owner: Tensor, source: Primitive) -> Primitive | None:
+        """Two values that a loop needs throughout take one binding, side by side."""
+        every = loads(source.exprs)
+        readers = Counter(load.data for load in every)
+        movable = [
+            load
+            for load in every
+            if readers[load.data] == 1 and load.free <= set(source.variables)
+            if len(nodes([load])) == 1 and needs_no_mask(load)
+        ]
+        for a, b in combinations(movable, 2):
+            if a.type == b.type:
+                side = Var(2)
+                pair = self.store(owner, ex.select(ex.less(Index.of(side), 1), a, b), [side])
+                first, second = (substitute(pair, [side], [Index.of(at)]) for at in range(2))
+                return swap(swap(source, a, first), b, second)
+        return None
+
+    def _unrolled(self, owner: Tensor, source: Primitive) -> Primitive | None:
+        """Stores each step of a short loop, such as a search, so that its reads can be parted."""
+        for loop, live in conditions(source.exprs).items():
+            if loop.op != "fold" or not _stands_alone(source, loop, ex.masked(live, loop, 0)):
+                continue
+            (count, value, body), (variable,) = loop.args, loop.binds
+            if isinstance(variable.extent, int) and variable.extent <= _MOST_UNROLLED:
+                for at in range(variable.extent):
+                    before = {ex.given("carry", loop.type, variable): value}
+                    after = Rewriter({variable: Index.of(at)}, before.get)(body)
+                    value = self.store(
+                        owner, ex.masked(live, ex.masked(count > at, after, value), 0)
+                    )
+                return swap(source, loop, value)
+        return None
 
     def _shortened(self, owner: Tensor, source: Primitive) -> Primitive | None:
         if isinstance(source, Contraction):
