@@ -165,7 +165,9 @@ class _Dispatch:
         return vector[:, value.data]
 
     def _pack_half(self, value, live, low, high):
-        return np.stack([low, high], axis=1).astype(np.float16).view(np.uint32)[:, 0]
+        halves = np.stack([low, high], axis=1).astype(np.float16)
+        halves[np.isinf(halves)] = np.nan  # WGSL leaves it open, and SwiftShader gives this
+        return halves.view(np.uint32)[:, 0]
 
     def _unpack_half(self, value, live, word):
         return word.copy()[:, None].view(np.float16).astype(np.float32)
@@ -233,6 +235,10 @@ class _Dispatch:
             return
         rows = new.reshape(self.count, -1)[live].view(np.uint32)
         self.memory[memory][self.words(memory, live, args[0], rows.shape[1], True)] = rows
+
+    def _atomic_max(self, value, live, index, word):
+        places = self.words(value.data, live, index, 1, True)
+        np.maximum.at(self.memory[value.data], places[:, 0], word[live])
 
     def matrix_words(self, memory, live, index, stride, lines, each, writes):
         size = self.shader.subgroup

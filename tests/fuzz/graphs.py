@@ -34,6 +34,10 @@ def need(condition):
         raise Unsuited
 
 
+def is_large(seed):
+    return seed % 16 == 5
+
+
 def fixed(size):
     return np.full(RUNS, size)
 
@@ -65,7 +69,7 @@ class Builder(random.Random):
         self.numbers = np.random.default_rng(seed)
         self.nodes, self.values, self.constants, self.shapes = [], [], {}, {}
         self.feeds = [{} for _ in range(RUNS)]
-        self.lengths, self.most = (LARGE_SIZES, 300_000) if seed % 16 == 5 else (SIZES, 12_000)
+        self.lengths, self.most = (LARGE_SIZES, 300_000) if is_large(seed) else (SIZES, 12_000)
         self.symbols = [np.array(self.choices(self.lengths, k=RUNS)) for _ in range(3)]
         self.changes = self.choice([0, 0.3, 0.6])
         self.hollow = np.arange(RUNS) == (2 if seed % 8 == 7 else -1)  # a run with empty tensors

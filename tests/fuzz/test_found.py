@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from gpu_tools import floats, model_of
+from gpu_tools import check_op, expected, floats, model_of, open_session
+from onnx import TensorProto
 from onnx.helper import make_node
 from profiles import PROFILES, simulated
 
 import texelrt
-from fuzz.trials import assert_alike, expected
+from fuzz.trials import assert_alike
 
 
 def agrees(nodes, feeds, constants=None, profile="webgpu"):
@@ -33,3 +34,31 @@ def test_a_sequence_where_a_tensor_belongs():
     feeds = {"x": floats(3)}
     with pytest.raises(texelrt.ModelError, match="ReduceMean 'y'"):
         texelrt.InferenceSession(model_of(nodes, feeds), "host").run(None, feeds)
+
+
+def test_halves_overflow_to_infinity_on_a_device_that_does_not_promise_it():
+    x = np.float32([np.inf, -np.inf, np.nan, 1e30, 65519, 65520, -70000, 1])
+    model = model_of([make_node("Cast", ["x"], ["y"], to=TensorProto.FLOAT16)], {"x": x})
+    with simulated(model, PROFILES["webgpu"], precision="f16") as session:
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], expected(model, {"x": x})[0])
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "gl"])
+def test_masked_scores_that_are_stored_keep_their_range_with_halves(backend):
+    """Two nodes read the scores, so they cannot be fused away."""
+    nodes = [
+        make_node("MatMul", ["q", "k"], ["scores"]),
+        make_node("Add", ["scores", "mask"], ["masked"]),
+        make_node("Softmax", ["masked"], ["y"]),
+        make_node("Softmax", ["masked"], ["z"], axis=0),
+    ]
+    feeds = {"q": floats(4, 8), "k": floats(8, 8), "mask": np.zeros((4, 8), np.float32)}
+    feeds["mask"][2] = np.finfo(np.float32).min
+    model = model_of(nodes, feeds, ["y", "z"])
+    with open_session(model, backend=backend, precision="f16") as session:
+        assert_alike(session.run(None, feeds), expected(model, feeds), 2e-3)
+
+
+def test_a_reduction_that_needs_another_computes_it_once():
+    """Once for each term would be more passes than a software driver allows."""
+    check_op({"backend": "gl"}, "ReduceLogSumExp", floats(132, 32))

@@ -4,29 +4,36 @@ import random
 
 import numpy as np
 from gpu_tools import CONFIGS, open_session, reference
-from profiles import PROFILES, simulated
+from profiles import PROFILES, lowered, simulated
 
+from fuzz.graphs import is_large
 from fuzz.guards import guarded
 from fuzz.steps import random_case
 
 # A back end's configuration, a simulated device that the seed picks, or the host.
 TARGETS = [*CONFIGS, "simulated", "host"]
+# A weak device, with bindings so small that the larger tensors are cut into pieces.
+_WEAK = {"invocations": 128, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 2**15}
+_WEAK |= {"subgroup": 0, "matrix": None}
 
 
 def settings(seed, target):
     rng = random.Random(f"settings {seed}")
     chosen = {"precision": rng.choice(["f32", "f32", "f16"]), "fuses": rng.random() < 0.8}
     chosen["shape_uniforms"] = rng.random() < 0.9
-    return chosen | ({"profile": rng.choice(list(PROFILES))} if target == "simulated" else {})
+    if target == "simulated":
+        names = [name for name in PROFILES if name != "cramped" or not is_large(seed)]
+        return chosen | {"profile": rng.choice(names)}
+    return chosen | ({"limits": _WEAK} if rng.random() < 0.15 and not is_large(seed) else {})
 
 
-def _session(model, target, fuses, profile=None, **options):
+def _session(model, target, fuses, profile=None, limits=None, **options):
     if profile:
         session = simulated(model, PROFILES[profile], **options)
     elif target == "host":
         session = open_session(model, backend="host", strict=False)
     else:
-        session = open_session(model, **CONFIGS[target], **options)
+        session = lowered(model, limits or {}, **CONFIGS[target], **options)
     session._context.fuses = fuses
     return session
 
@@ -46,7 +53,10 @@ def trial(seed, target):
 def assert_alike(results, wanted, tolerance):
     for got, want in zip(results, wanted, strict=True):
         if want.dtype.kind == "f":
-            most = tolerance * np.abs(want).max(initial=1)
-            np.testing.assert_allclose(got, want, rtol=0, atol=most, strict=True)
+            masked = ~(np.abs(want) < 5000)  # these must not widen the tolerance of the rest
+            most = tolerance * np.abs(want[~masked]).max(initial=1)
+            assert (got.shape, got.dtype) == (want.shape, want.dtype)
+            np.testing.assert_allclose(got[~masked], want[~masked], rtol=0, atol=most)
+            np.testing.assert_allclose(got[masked], want[masked], rtol=tolerance)
         else:
             np.testing.assert_array_equal(got, want, strict=True)

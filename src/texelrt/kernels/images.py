@@ -65,10 +65,9 @@ class Texels:
     ) -> None:
         raise AssertionError("an image is written a whole texel at a time, by `schedule`")
 
-    def encode(self, value: Scalar) -> Value:
-        b = scalars.narrow(value).builder
+    def encode(self, context: Context, value: Scalar) -> Value:
         if self.bits == 16:
-            return b.pack_half(scalars.narrow(value), b.const(0, "f32"))
+            return context.halves(scalars.narrow(value), context.b.const(0, "f32"))
         return scalars.to_words(value)[0]
 
 
@@ -140,6 +139,6 @@ def schedule(kernel: Kernel, capabilities: Capabilities) -> Context:
             places = zip(variables, [*at, z // channels], strict=True)
             held = {atom: context.hold(value, atom.extent) for atom, value in places if atom}
             lanes.append({variable: held[variable] for variable in kernel.variables})
-        words = list(map(out.storage.encode, Emitter(context, lanes)(kernel.value)))
+        words = [out.storage.encode(context, x) for x in Emitter(context, lanes)(kernel.value)]
         b.effect("store_texel", "void", (x, y, z, b.vector(words)), image.memory)
     return context

@@ -80,6 +80,7 @@ class Capabilities:
     subgroup: int = 0  # the size of subgroups that are sure to be full and can shuffle; else 0
     matrix: tuple[int, int, int] | None = None  # M, N and K of an f16 product with f32 sums
     half_storage: bool = True
+    rounds_halves: bool = False  # whether a float too large for a half is sure to become infinite
     # About how many workgroups keep the device busy.
     parallelism: int = 16
     emulated: bool = False  # whether a CPU runs the shaders

@@ -94,7 +94,7 @@ class Linear:
             ordered = [by_offset[offset] for offset in range(count)]
             if self.bits == 16:
                 halves = list(map(scalars.narrow, ordered))
-                words = [b.pack_half(*halves[i : i + 2]) for i in range(0, count, 2)]
+                words = [context.halves(*halves[i : i + 2]) for i in range(0, count, 2)]
             else:
                 words = [word for value in ordered for word in scalars.to_words(value)]
             buffer = context.buffer(tensor, writable=True)

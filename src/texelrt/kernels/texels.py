@@ -124,7 +124,7 @@ class Texels:
         b, zero = context.b, context.b.const(0, "u32")
         if self.dtype == types.FLOAT16:
             halves = [*map(scalars.narrow, values), b.const(0, "f32")]
-            words = [b.pack_half(*halves[at : at + 2]) for at in range(0, len(values), 2)]
+            words = [context.halves(*halves[at : at + 2]) for at in range(0, len(values), 2)]
         else:
             words = [word for value in values for word in scalars.to_words(value)]
         if self.dtype == types.BOOL:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from texelrt.kernels.kernel import Kernel, Target, axes_in_memory
 from texelrt.plan.fusion import Fused
 from texelrt.primitives import types
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Known, Tensor
-from texelrt.primitives.walk import loads, nodes
+from texelrt.primitives.walk import loads, nodes, reads
 from texelrt.sizes.size import hint
 
 
 def lay_out(fused: Fused, outputs: Collection[Tensor], target: Target, half: bool) -> None:
-    """With `half`, activations and weights are halves. Masks and statistics never are.
+    """With `half`, activations and weights are halves. Masks, logits and statistics never are.
 
     An output is halves only if that is its type.
     """
     activations: set[Tensor] = set()
+    exact = fused.exact | _logits(fused.kernels) if half else fused.exact
 
     def may_be_half(tensor: Tensor) -> bool:
         allowed = tensor.dtype == types.FLOAT16 or (half and tensor.type == "f32")
         if tensor in outputs:
             allowed = half and tensor.dtype == types.FLOAT16
-        return allowed and target.capabilities.half_storage and tensor not in fused.exact
+        return allowed and target.capabilities.half_storage and tensor not in exact
 
     for kernel in fused.kernels:
         out, sources = kernel.out, kernel.reads
@@ -43,6 +44,17 @@ def lay_out(fused: Fused, outputs: Collection[Tensor], target: Target, half: boo
         keeps_bits = any(tensor.keeps_bits for tensor in kernel.fused)
         suits = out in activations or out in outputs
         target.store_result(kernel, suits and may_be_half(out) and not keeps_bits)
+
+
+def _logits(kernels: Sequence[Kernel]) -> set[Tensor]:
+    """What a softmax reads, back to the last product. A mask puts that beyond a half's range."""
+    found: set[Tensor] = set()
+    for kernel in reversed(kernels):
+        loops = [expr for expr in nodes([kernel.value]) if expr.binds]
+        found.update(reads(loop for loop in loops if loop.data == "peak"))
+        if kernel.out in found and not loops:
+            found.update(reads([kernel.value]))
+    return found
 
 
 def _is_activation(kernel: Kernel, sources: list[Tensor], activations: set[Tensor]) -> bool:

@@ -144,10 +144,10 @@ class Builder:
         return self.pure("unpack_half", "f32x2", (word,))
 
     def pack_half(self, low: Value, high: Value) -> Value:
-        word = self._already_packed(low, high)
+        word = self.already_packed(low, high)
         return self.pure("pack_half", "u32", (low, high)) if word is None else word
 
-    def _already_packed(self, low: Value, high: Value) -> Value | None:
+    def already_packed(self, low: Value, high: Value) -> Value | None:
         """Halves that are only being moved need no trip through f32."""
         if low.op != high.op:
             return None
@@ -156,7 +156,7 @@ class Builder:
         if low.op == "extract" and (low.data, high.data) == (0, 1) and low.args == high.args:
             return low.args[0].args[0] if low.args[0].op == "unpack_half" else None
         if low.op == "select" and low.args[0] is high.args[0]:
-            a, b = (self._already_packed(low.args[i], high.args[i]) for i in (1, 2))
+            a, b = (self.already_packed(low.args[i], high.args[i]) for i in (1, 2))
             return None if a is None or b is None else self.select(low.args[0], a, b)
         return None
 

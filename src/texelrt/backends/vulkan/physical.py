@@ -128,6 +128,7 @@ class Physical:
             binding_bytes=min(limits.maxStorageBufferRange, self.block_bytes) // 256 * 256,
             subgroup=subgroup,
             matrix=self._matrix() if subgroup else None,
+            rounds_halves=self.dialect.rounds_halves,
             parallelism=self._cores(),
             emulated=self.kind == "software",
         )
