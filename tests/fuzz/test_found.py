@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check_op, expected, floats, model_of, open_session
+from gpu_tools import check, check_op, expected, floats, model_of, open_session
 from onnx import TensorProto
 from onnx.helper import make_node
 from profiles import PROFILES, simulated
@@ -62,3 +62,10 @@ def test_masked_scores_that_are_stored_keep_their_range_with_halves(backend):
 def test_a_reduction_that_needs_another_computes_it_once():
     """Once for each term would be more passes than a software driver allows."""
     check_op({"backend": "gl"}, "ReduceLogSumExp", floats(132, 32))
+
+
+def test_the_odd_corner_of_a_padded_window(config):
+    """NVIDIA's GL compiler lost it in a chain of `&&` and `||`."""
+    feeds = {"x": floats(5, 1, 70), "w": floats(1, 1, 3)}
+    node = make_node("Conv", ["x", "w"], ["y"], pads=[2, 1])
+    check(model_of([node], feeds, shapes={"x": ["n", 1, "length"]}), feeds, **config)

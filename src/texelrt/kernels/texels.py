@@ -6,7 +6,7 @@ none rounds them or changes a NaN.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -64,8 +64,7 @@ class Texels:
             wanted.setdefault(places[position][0], {})[mask] = None
         texels = {}
         for block, readers in wanted.items():
-            always = b.const(True, "bool")
-            mask = always if always in readers else reduce(Value.__or__, readers)
+            mask = _any(readers)
             inside = [b.select(mask, at, 0) for at in self._coordinates(context, tensor, block)]
             texels[block] = b.fetch(context.texture(tensor), *inside)
         values = {
@@ -131,3 +130,16 @@ class Texels:
             words = [reduce(Value.__or__, [word << 8 * at for at, word in enumerate(words)])]
         texel = b.vector([*words, zero, zero, zero][:4])
         b.effect("output", "void", (texel,), context.texture(tensor, writable=True))
+
+
+def _any(masks: Iterable[Value]) -> Value:
+    """Leaves out each mask that implies another, as most of those in a window do."""
+    distinct = {_conditions(mask): mask for mask in masks}
+    needed = [mask for mine, mask in distinct.items() if not any(x < mine for x in distinct)]
+    return reduce(Value.__or__, needed)
+
+
+def _conditions(mask: Value) -> frozenset[Value]:
+    if mask.op == "and":
+        return _conditions(mask.args[0]) | _conditions(mask.args[1])
+    return frozenset() if mask.op == "const" and mask.data else frozenset([mask])

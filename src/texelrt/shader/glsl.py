@@ -8,12 +8,12 @@ from texelrt.shader.ir import INFIX, Shader, Value, walk, width
 
 UNIFORMS = "size"  # an array of ivec4
 # A uniform that is never set, so it is 0 and no compiler can know it. NVIDIA's driver 580 crashes
-# on a shader whose result it finds constant, such as `x - x`, and reads zeros at `3 - x`.
+# on a shader whose result it finds constant, such as `x - x`, reads zeros at `3 - x`, and gets
+# some chains of `&&` and `||` wrong.
 _ZERO = "zero"
 
 _SCALARS = {"bool": "bool", "i32": "int", "u32": "uint", "f32": "float"}
 _PREFIXES = {"i32": "i", "u32": "u", "f32": ""}
-_LOGICAL = {"and": "&&", "or": "||", "xor": "^^"}
 _FUNCTIONS = {"rsqrt": "inversesqrt", "round": "roundEven", "unpack_half": "unpackHalf2x16"}
 _BITCASTS = {
     ("f32", "u32"): "floatBitsToUint",
@@ -133,11 +133,12 @@ def _expression(value: Value, args: list[str]) -> str:
             return f"{_type(value.type)}(uint({args[0]}) {sign} uint({args[1]}))"
         case "div" if value.type == "i32":
             return f"divide({listed})"
+        case "and" | "or" | "xor" if value.type == "bool":
+            return f"(int({args[0]}) {INFIX[op]} int({args[1]})) != {_ZERO}"
         case "neg":
             return f"-{listed}"
         case "not":
             return f"{'!' if value.type == 'bool' else '~'}{listed}"
     if op in INFIX:
-        sign = _LOGICAL.get(op, INFIX[op]) if value.type == "bool" else INFIX[op]
-        return f"{args[0]} {sign} {args[1]}"
+        return f"{args[0]} {INFIX[op]} {args[1]}"
     return f"{_FUNCTIONS.get(op, op)}({listed})"
