@@ -58,6 +58,8 @@ def _op_type(rng, graph):
 
 def mutated(seed):
     rng, (model, runs) = random.Random(f"mutation {seed}"), random_case(seed)
+    if any(node.op_type == "Loop" for node in model.graph.node):
+        return mutated(seed + 10**9)  # 2**40 turns would be valid, and never end
     if rng.random() < 0.2:
         data = bytearray(model.SerializeToString())
         for _ in range(rng.randint(1, 3)):

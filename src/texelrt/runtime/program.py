@@ -36,6 +36,7 @@ class Program:
         captures: Collection[str] = (),
     ) -> None:
         self.context, self.outputs, self.outer = context, list(outputs), outer
+        self.output_set = frozenset(outputs)
         self.inputs = [port.name for port in graph.inputs]
         self.inherited = {name for name in captures if outer and outer.is_constant(name)}
         self.constants = {name: x for name, x in graph.constants.items() if name not in fed}

@@ -115,7 +115,7 @@ class InferenceSession:
             values = self._inputs.check(input_feed)
             borrowed = set(map(id, values.values()))
             program = self._program(output_names, values)
-            for_host = self._wanted_on_host(on_device) if on_device else program.outputs
+            for_host = self._wanted_on_host(on_device) if on_device else program.output_set
             forwarded = forward(program, values) if self._tiny and not on_device else None
             try:
                 results = forwarded or program.run(values, for_host)
@@ -182,7 +182,7 @@ class InferenceSession:
         with self._lock:
             values = self._inputs.check(input_feed)
             program = self._program(None, values)
-            program.run(values, program.outputs, watch)
+            program.run(values, program.output_set, watch)
 
     def _wanted_on_host(self, on_device: bool | Collection[str]) -> frozenset[str]:
         """The same object for the same request, by which stages know that nothing changed."""
@@ -195,8 +195,9 @@ class InferenceSession:
         return self._for_host[1]
 
     def _check_outputs(self, names: Sequence[str]) -> None:
+        known = set(self._outputs)
         for name in names:
-            if name not in self._outputs:
+            if not isinstance(name, str) or name not in known:
                 cure = flag_table.suggest(str(name), self._outputs)
                 raise InputError(f"the model has no output {name!r}; {cure}")
 
