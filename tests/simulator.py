@@ -164,6 +164,9 @@ class _Dispatch:
     def _extract(self, value, live, vector):
         return vector[:, value.data]
 
+    def _exp(self, value, live, x):
+        return np.exp(np.where(np.isnan(x), 0, x))  # no spec says that it passes NaN on
+
     def _pack_half(self, value, live, low, high):
         halves = np.stack([low, high], axis=1).astype(np.float16)
         halves[np.isinf(halves)] = np.nan  # WGSL leaves it open, and SwiftShader gives this

@@ -69,3 +69,8 @@ def test_the_odd_corner_of_a_padded_window(config):
     feeds = {"x": floats(5, 1, 70), "w": floats(1, 1, 3)}
     node = make_node("Conv", ["x", "w"], ["y"], pads=[2, 1])
     check(model_of([node], feeds, shapes={"x": ["n", 1, "length"]}), feeds, **config)
+
+
+@pytest.mark.parametrize("op_type", ["Sigmoid", "Softmax", "Exp", "Softplus"])
+def test_nan_survives_a_built_in_that_drops_it(op_type):
+    agrees([make_node(op_type, ["x"], ["y"])], {"x": np.float32([[1, np.nan], [1, 2]])})

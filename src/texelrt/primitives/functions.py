@@ -163,13 +163,17 @@ def sqrt(x: Expr) -> Expr:
     return select(ordinary, apply("sqrt", x), select(x < 0, math.nan, x))
 
 
-def decay(x: Expr) -> Expr:
-    """exp(x) for an x that is not positive, where nothing can overflow."""
+def _decay(x: Expr) -> Expr:
     return select(x < -104.0, 0.0, apply("exp", x))
 
 
+def decay(x: Expr) -> Expr:
+    """exp(x) for an x that is not positive, where nothing can overflow."""
+    return _keeping_nan(x, _decay(x))  # the built-in need not
+
+
 def exp(x: Expr) -> Expr:
-    return _keeping_nan(x, select(x > 88.72283, math.inf, decay(x)))
+    return _keeping_nan(x, select(x > 88.72283, math.inf, _decay(x)))
 
 
 def expm1(x: Expr) -> Expr:
@@ -259,6 +263,10 @@ def integer_power(x: Expr, y: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
+    return _keeping_nan(x, _logistic(x))
+
+
+def _logistic(x: Expr) -> Expr:
     small = apply("exp", -absolute(x))
     return select(x < 0, small, 1.0) / (1 + small)
 
@@ -297,14 +305,14 @@ def gelu(x: Expr) -> Expr:
 def gelu_tanh(x: Expr) -> Expr:
     near = apply("min", apply("max", x, -20.0), 20.0)
     gain = 2 * math.sqrt(2 / math.pi)
-    return x * sigmoid(near * (gain + gain * 0.044715 * (near * near)))
+    return x * _logistic(near * (gain + gain * 0.044715 * (near * near)))
 
 
 def softplus(x: Expr) -> Expr:
-    return relu(x) + _log_near_one(decay(-absolute(x)), terms=7)
+    return relu(x) + _log_near_one(_decay(-absolute(x)), terms=7)
 
 
 def mish(x: Expr) -> Expr:
-    grown = decay(apply("min", x, 20.0))
+    grown = _decay(apply("min", x, 20.0))
     gate = grown * (grown + 2)
     return x * (gate / (gate + 2))
