@@ -216,7 +216,7 @@ def test_closing_or_dropping_gives_the_memory_back(backend):
         works(closed)
 
 
-@pytest.mark.parametrize("backend", BUFFERS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_long_run_is_cut_into_submits_until_it_proves_quick(monkeypatch, backend):
     def submits():
         before = session.stats.submits

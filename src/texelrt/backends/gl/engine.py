@@ -13,6 +13,7 @@ from texelrt.backends.gl.gpu import Gpu
 from texelrt.backends.gl.passes import Passes, Resources
 from texelrt.backends.gl.programs import Linked, Programs
 from texelrt.backends.gl.textures import Pool, Texture
+from texelrt.backends.pace import Pace
 from texelrt.backends.shaders import ShaderStore
 from texelrt.errors import DeviceError
 from texelrt.flags import Flags
@@ -62,7 +63,7 @@ class GlEngine:
         weights = self._gpu.call(self._place, plan.constants)
         self._shaders.prepare(shaders)
         programs = [self._shaders.compiled[shader.key] for shader in shaders]
-        return Passes(plan, programs, weights, self._shared)
+        return Passes(plan, programs, weights, self._shared, Pace(plan, self.target.capabilities))
 
     def _place(self, constants: list[Tensor]) -> dict[Tensor, Texture]:
         new = {weight_key(t): t for t in constants if weight_key(t) not in self._weights}

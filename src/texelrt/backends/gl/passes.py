@@ -17,13 +17,14 @@ from texelrt.backends.gl.api import ffi
 from texelrt.backends.gl.gpu import Gpu
 from texelrt.backends.gl.programs import Linked
 from texelrt.backends.gl.textures import TEXTURE_2D, GlArray, Grid, Pool, Texture, roomy, smallest
+from texelrt.backends.pace import Pace
 from texelrt.errors import DeviceError
 from texelrt.plan.plan import Plan
 from texelrt.primitives.tensor import Known, Tensor
 
 _ANY_SAMPLES_PASSED, _TIME_ELAPSED, _QUERY_RESULT = 0x8C2F, 0x88BF, 0x8866
 _TEXTURE0, _TRIANGLES = 0x84C0, 0x4
-_FLUSH_EVERY = 8  # draws; the device starts early, and no batch runs long enough to be reset
+_FLUSH_EVERY = 8  # draws, so that the device starts early
 _MOST_WASTE = 16  # how many times its need a tensor's room may be, as shapes come and go
 
 
@@ -57,8 +58,9 @@ class Passes:
         programs: Sequence[Linked],
         weights: Mapping[Tensor, Texture],
         shared: Resources,
+        pace: Pace,
     ) -> None:
-        self._plan, self._weights, self._shared = plan, weights, shared
+        self._plan, self._weights, self._shared, self._pace = plan, weights, shared, pace
         self._gpu, steps = shared.gpu, plan.steps
         used = [(t, at) for at, step in enumerate(steps) for t in step.tensors]
         self._last_use = {t: at for t, at in used if not isinstance(t.source, Known)}
@@ -104,7 +106,6 @@ class Passes:
         textures |= {tensor: array.texture for tensor, array in kept.items()}
         drawn = self._draw(textures, _ANY_SAMPLES_PASSED, self._checks)
         self._shared.stats.dispatches += len(self._draws)
-        self._shared.stats.submits += 1
         if any(drawn):
             raise failure([self._plan.steps[at] for at in self._checks], drawn)
         return [
@@ -139,29 +140,37 @@ class Passes:
         gl, queries = self._gpu.gl, ffi.new("uint[]", len(asked))
         gl.glGenQueries(len(asked), queries)
         query_of = dict(zip(asked, queries, strict=True))
-        for at, (program, target, sources, uniforms) in enumerate(self._draws):
-            textures[target].bind_as_target()
-            gl.glViewport(0, 0, *self._grids[target])
-            gl.glUseProgram(program.name)
-            if uniforms:
-                sizes = self._uniforms + self._parameters.uniforms[at] // 4
-                gl.glUniform4iv(program.sizes, uniforms, sizes)
-            for unit, source in enumerate(sources, _TEXTURE0):
-                gl.glActiveTexture(unit)
-                gl.glBindTexture(TEXTURE_2D, textures[source].name)
-            if at in query_of:
-                gl.glBeginQuery(question, query_of[at])
-            gl.glDrawArrays(_TRIANGLES, 0, 3)
-            if at in query_of:
-                gl.glEndQuery(question)
-            if at % _FLUSH_EVERY == _FLUSH_EVERY - 1:
-                gl.glFlush()
+        for part in self._pace.parts() if self._pace.is_long else [range(len(self._draws))]:
+            for at in part:
+                self._bind(at, textures)
+                if at in query_of:
+                    gl.glBeginQuery(question, query_of[at])
+                gl.glDrawArrays(_TRIANGLES, 0, 3)
+                if at in query_of:
+                    gl.glEndQuery(question)
+                if at % _FLUSH_EVERY == _FLUSH_EVERY - 1:
+                    gl.glFlush()
+            self._shared.stats.submits += 1
+            if self._pace.is_long:
+                gl.glFinish()
         answers = ffi.new("uint[]", len(asked))
         for at, query in enumerate(queries):
             gl.glGetQueryObjectuiv(query, _QUERY_RESULT, answers + at)
         gl.glDeleteQueries(len(asked), queries)
         self._gpu.check("running the model")
         return list(answers)
+
+    def _bind(self, at: int, textures: Mapping[Tensor, Texture]) -> None:
+        gl, (program, target, sources, uniforms) = self._gpu.gl, self._draws[at]
+        textures[target].bind_as_target()
+        gl.glViewport(0, 0, *self._grids[target])
+        gl.glUseProgram(program.name)
+        if uniforms:
+            sizes = self._uniforms + self._parameters.uniforms[at] // 4
+            gl.glUniform4iv(program.sizes, uniforms, sizes)
+        for unit, source in enumerate(sources, _TEXTURE0):
+            gl.glActiveTexture(unit)
+            gl.glBindTexture(TEXTURE_2D, textures[source].name)
 
     def _resize(self, symbols: Sequence[int]) -> None:
         self._symbols = None
@@ -189,6 +198,7 @@ class Passes:
                 ) from None
             finally:
                 self._shared.drop_unused()
+        self._pace.resize(symbols)
         self._symbols, self._shapes = symbols, numbers.shapes
 
     def _assign(self) -> None:
