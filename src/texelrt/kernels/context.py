@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from texelrt.kernels.kernel import Capabilities, Program
-from texelrt.kernels.scalars import to_halves
 from texelrt.primitives.tensor import Tensor
 from texelrt.shader.builder import Builder
 from texelrt.shader.ir import Memory, Value
@@ -52,9 +51,6 @@ class Context:
         if tensor not in self.memories:
             self.memories[tensor] = self.b.texture(writable)
         return self.memories[tensor]
-
-    def halves(self, low: Value, high: Value) -> Value:
-        return to_halves(low, high, self.capabilities.rounds_halves)
 
     def hold(self, value: Value, extent: Dim) -> Index:
         """`value` as an index. The caller promises that it is in `range(extent)`."""

@@ -13,6 +13,7 @@ from typing import TypeVar
 from texelrt.kernels import scalars
 from texelrt.kernels.context import Context
 from texelrt.kernels.emit import Emitter
+from texelrt.kernels.halves import to_halves
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.scalars import Scalar
 from texelrt.kernels.storage import Position
@@ -67,7 +68,7 @@ class Texels:
 
     def encode(self, context: Context, value: Scalar) -> Value:
         if self.bits == 16:
-            return context.halves(scalars.narrow(value), context.b.const(0, "f32"))
+            return to_halves(context, [value])[0]
         return scalars.to_words(value)[0]
 
 

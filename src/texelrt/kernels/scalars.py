@@ -10,8 +10,6 @@ from texelrt.primitives.types import Type
 from texelrt.shader.builder import Builder
 from texelrt.shader.ir import Value
 
-_HALF_OVERFLOW = 0x477FF000  # the bits of 65520, the least float that rounds to an infinite half
-
 
 class Wide(NamedTuple):
     low: Value
@@ -44,22 +42,6 @@ def to_words(value: Scalar) -> tuple[Value, ...]:
     if value.type == "bool":
         return (value.builder.select(value, value.builder.const(1, "u32"), 0),)
     return (value.bitcast("u32"),)
-
-
-def to_halves(low: Value, high: Value, overflows_well: bool) -> Value:
-    """Two floats in a word. Unless the device promises it, what is out of range is set by bits."""
-    b = low.builder
-    if overflows_well or b.already_packed(low, high) is not None:
-        return b.pack_half(low, high)
-    finite, special = [], b.const(0, "u32")
-    for shift, value in ((0, low), (16, high)):
-        bits = value.bitcast("u32")
-        size = bits & 0x7FFFFFFF
-        fits, is_number = size < _HALF_OVERFLOW, size < 0x7F800001
-        code = bits >> 16 & 0x8000 | b.select(is_number, b.const(0x7C00, "u32"), 0x7E00)
-        finite.append(b.select(fits, value, 0.0))
-        special |= b.select(fits, 0, code << shift)
-    return b.pack_half(*finite) | special
 
 
 def from_words(words: Sequence[Value], type: Type) -> Scalar:

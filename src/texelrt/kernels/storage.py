@@ -16,6 +16,7 @@ import numpy as np
 
 from texelrt.kernels import scalars
 from texelrt.kernels.context import Context
+from texelrt.kernels.halves import to_halves
 from texelrt.kernels.kernel import axes_in_memory
 from texelrt.kernels.scalars import Scalar
 from texelrt.primitives import types
@@ -93,8 +94,7 @@ class Linear:
             by_offset = {offset: values[lane] for lane, offset in members}
             ordered = [by_offset[offset] for offset in range(count)]
             if self.bits == 16:
-                halves = list(map(scalars.narrow, ordered))
-                words = [context.halves(*halves[i : i + 2]) for i in range(0, count, 2)]
+                words = to_halves(context, ordered)
             else:
                 words = [word for value in ordered for word in scalars.to_words(value)]
             buffer = context.buffer(tensor, writable=True)

@@ -12,6 +12,7 @@ from functools import reduce
 
 from texelrt.kernels import grids, scalars
 from texelrt.kernels.context import Context
+from texelrt.kernels.halves import to_halves
 from texelrt.kernels.scalars import Scalar
 from texelrt.kernels.storage import Position, decode
 from texelrt.primitives import types
@@ -122,8 +123,7 @@ class Texels:
         """A fragment writes only its own texel, so the lanes must be that texel's, in order."""
         b, zero = context.b, context.b.const(0, "u32")
         if self.dtype == types.FLOAT16:
-            halves = [*map(scalars.narrow, values), b.const(0, "f32")]
-            words = [context.halves(*halves[at : at + 2]) for at in range(0, len(values), 2)]
+            words = to_halves(context, values)
         else:
             words = [word for value in values for word in scalars.to_words(value)]
         if self.dtype == types.BOOL:

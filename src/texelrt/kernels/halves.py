@@ -1,0 +1,35 @@
+"""Packs floats as halves. Few devices promise what becomes of one that a half cannot hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from texelrt.kernels.context import Context
+from texelrt.kernels.scalars import Scalar, narrow
+from texelrt.shader.ir import Value
+
+_INFINITY = 0x7F800000
+_OVERFLOW = 0x477FF000  # the bits of 65520, the least float that rounds to an infinite half
+
+
+def to_halves(context: Context, values: Sequence[Scalar]) -> list[Value]:
+    """Two to a word."""
+    b, floats = context.b, list(map(narrow, values))
+    pairs = zip(floats[::2], [*floats[1::2], b.const(0, "f32")], strict=False)
+    pack = b.pack_half if context.capabilities.rounds_halves else _pack_any
+    return [pack(*pair) for pair in pairs]
+
+
+def _pack_any(low: Value, high: Value) -> Value:
+    b = low.builder
+    if (word := b.already_packed(low, high)) is not None:
+        return word
+    finite, special = [], b.const(0, "u32")
+    for shift, value in ((0, low), (16, high)):
+        bits = value.bitcast("u32")
+        size = bits & 0x7FFFFFFF
+        fits, is_number = size < _OVERFLOW, size <= _INFINITY
+        code = bits >> 16 & 0x8000 | b.select(is_number, b.const(0x7C00, "u32"), 0x7E00)
+        finite.append(b.select(fits, value, 0.0))
+        special |= b.select(fits, 0, code << shift)
+    return b.pack_half(*finite) | special
