@@ -178,7 +178,9 @@ def _tuples(g, dims, extents):
 def gather_nd(g):
     x = g.pick(rank=1)
     batch = g.randrange(x.rank)
-    at = _tuples(g, [*x.dims[:batch], g.dim()], x.dims[batch : g.randint(batch + 1, x.rank)])
+    outer, depth = [*x.dims[:batch], g.dim()], g.randint(batch + 1, x.rank)
+    need(count([*outer, *x.dims[depth:]]) <= g.most)
+    at = _tuples(g, outer, x.dims[batch:depth])
     return g.tried("GatherND", [x, at], exact=True, batch_dims=batch)
 
 

@@ -85,6 +85,7 @@ def einsum(g):
     theirs = g.sample(list(dims), g.randint(1, min(3, len(dims))))
     letters = sorted({*mine, *theirs})
     kept = g.sample(letters, g.randint(max(0, len(letters) - 2), len(letters)))
+    need(count([dims[letter] for letter in kept]) <= g.most)
     terms = count([dims[letter] for letter in letters if letter not in kept]).max()
     other = g.operand([dims[letter] for letter in theirs], scale=0.5 / terms)
     return g.tried("Einsum", [x, other], equation=f"{mine},{''.join(theirs)}->{''.join(kept)}")

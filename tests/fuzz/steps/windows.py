@@ -112,7 +112,9 @@ def other_resizes(g):
         attributes["nearest_mode"] = g.choice(["floor", "ceil", "round_prefer_ceil"])
         sizing = [g.constant([1, 1, *g.choices([0.5, 1, 2, 4], k=2)], FLOAT)]
     else:
-        sizing = [None, g.sizes([*x.dims[:2], g.dim(), g.dim()])]
+        dims = [*x.dims[:2], g.dim(), g.dim()]
+        need(count(dims) <= g.most)
+        sizing = [None, g.sizes(dims)]
         attributes["exclude_outside"] = int(mode == "cubic" and g.random() < 0.5)
     attributes["coordinate_transformation_mode"] = g.choice(places)
     return g.tried("Resize", [x, None, *sizing], exact=mode == "nearest", **attributes)
@@ -125,6 +127,7 @@ def grid_sample(g):
     grid = g.feed(
         [x.dims[0], g.dim(), g.dim(), fixed(2)], FLOAT, lambda shape, _: g.data(shape, FLOAT, 0.75)
     )
+    need(count([*x.dims[:2], *grid.dims[1:3]]) <= g.most)
     return g.tried(
         "GridSample",
         [x, grid],
