@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import random
 import signal
 import subprocess
@@ -186,6 +187,21 @@ else:
 """,
     )
     assert (ended.returncode, ended.stdout.split(), ended.stderr) == (0, ["True"] * 3, "")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs on_exit")
+def test_a_child_ends_without_running_the_exit_handlers_of_a_driver():
+    code = """
+import ctypes, sys
+libc = ctypes.CDLL(None)
+libc.on_exit(libc.abort, None)  # as harmful in a child as NVIDIA's
+if child := os.fork():
+    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+print("buffered")
+sys.exit(3)
+"""
+    ended = python("vulkan", code)
+    assert (ended.returncode, ended.stdout) == (3, "buffered\n")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

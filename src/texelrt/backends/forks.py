@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -43,9 +44,21 @@ class Refusal:
         pass
 
 
+def _skip_exit_handlers() -> None:
+    """NVIDIA's would crash the child and take down the parent's device.
+
+    glibc calls the newest handler first, with the exit status, after Python has finished.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+
+
 def _in_child() -> None:
     global inherited
     inherited = _loaded
+    if inherited:
+        _skip_exit_handlers()
     for holder, disown in list(_holders.items()):
         disown(holder)
 
