@@ -66,6 +66,7 @@ OVERSIZE = {
     "search": lambda: case("NonZero", {"x": floats(60, 90) > 1}),
     "scatter": lambda: scatter((700, 8), 300, "none"),
     "scatter that adds": lambda: scatter((2400,), 200, "add"),
+    "scatter of many": lambda: scatter((50, 24), 70, "add"),
     "int64": lambda: case("Neg", {"x": np.arange(2000) * 2**33}),
 }
 

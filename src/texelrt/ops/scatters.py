@@ -206,7 +206,8 @@ class _Groups:
                 at += ex.select(at < first * _BLOCK, ex.const(0, "i32"), skipped)
                 return combine(total, terms[ex.lookup(at, length), column])
 
-            return ex.fold(2 * _BLOCK, table[row, column], step, self.size(row) - skipped)
+            count = self.size(row) - skipped
+            return ex.fold(2 * _BLOCK, table[row, column], step, count, sweeps=True)
 
         return tensor(table.shape, dtype, element)
 

@@ -14,7 +14,15 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import types
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Map, Primitive, Tensor, contraction, tensor
-from texelrt.primitives.walk import Rewriter, children, loads, needs_no_mask, nodes, substitute
+from texelrt.primitives.walk import (
+    Rewriter,
+    children,
+    loads,
+    needs_no_mask,
+    nodes,
+    reads,
+    substitute,
+)
 from texelrt.sizes.index import Index, Var, unflatten
 from texelrt.sizes.size import Dim, ceil_div, hint, product
 
@@ -25,6 +33,7 @@ _LONGEST = 2**17
 _CHUNK = 4096
 _FOLD_KERNELS = 16
 _MOST_UNROLLED = 32
+_MOST_GROWTH = 16  # of a stored part over all that its kernel reads and writes
 
 
 def needs(exprs: Iterable[Expr]) -> set[Tensor | None]:
@@ -89,12 +98,13 @@ class Outliner:
     def _narrowed(self, owner: Tensor, source: Primitive) -> Primitive | None:
         if len(needs(source.exprs)) <= self.room:
             return None
-        options = []
+        touched = sum(hint(tensor.size) for tensor in (owner, *reads(source.exprs)))
+        most, options = min(limits.MAX_ELEMENTS, max(2**24, _MOST_GROWTH * touched)), []
         for part, live in conditions(source.exprs).items():
             whole = ex.masked(live, part, 0)
             size = hint(product(variable.extent for variable in whole.free))
             count = len(needs([part]))
-            fits = count > 1 and len(needs([whole])) <= self.room and size <= limits.MAX_ELEMENTS
+            fits = count > 1 and len(needs([whole])) <= self.room and size <= most
             if fits and _stands_alone(source, part, whole):
                 options.append((size > hint(owner.size), -count, len(nodes([part])), part, whole))
         if all(option[0] for option in options):  # each would store more than the result

@@ -90,6 +90,8 @@ class Cutter:
         pieces = self.cuts.pieces
 
         def choose(expr: Expr) -> Expr | None:
+            if expr.op == "fold" and expr.data:
+                return _piece_by_piece(expr, pieces)
             is_cut = expr.op == "load" and expr.data in pieces
             return pieces[expr.data].element(expr.indices) if is_cut else None
 
@@ -177,6 +179,26 @@ class Cutter:
             return Map(source.variables, (sides[0] + sides[1],))
         both = ex.reduce(loop.data, [2], lambda i: ex.select(ex.less(i, 1), sides[0], sides[1]))
         return swap(source, loop, both)
+
+
+def _piece_by_piece(sweep: Expr, cut: Mapping[Tensor, Pieces]) -> Expr | None:
+    """A loop for each piece that a loop sweeps over, so that none needs them all at once."""
+    (count, value, body), (variable,) = sweep.args, sweep.binds
+    moving = [
+        (load, cut[load.data])
+        for load in loads([body])
+        if load.data in cut and variable in load.indices[cut[load.data].axis].free
+    ]
+    if not moving:
+        return None
+    ((load, pieces),) = moving
+    carry = ex.given("carry", sweep.type, variable)
+    for start, part in zip(pieces.starts, pieces.parts, strict=True):
+        index = load.indices[pieces.axis] - start
+        step = Rewriter(replace={load: part[replaced(load.indices, pieces.axis, index)]}.get)(body)
+        step = ex.masked(ex.inside(index, part.shape[pieces.axis]), step, carry)
+        value = ex.node("fold", sweep.type, (count, value, step), binds=sweep.binds)
+    return value
 
 
 def binding_capacity(capabilities: Capabilities, tensor: Tensor) -> int:

@@ -318,12 +318,19 @@ def given(name: str, type: Type, *variables: Var) -> Expr:
 
 
 def fold(
-    limit: Dim, start: Expr, step: Callable[[Index, Expr], Expr], count: Expr | None = None
+    limit: Dim,
+    start: Expr,
+    step: Callable[[Index, Expr], Expr],
+    count: Expr | None = None,
+    sweeps: bool = False,
 ) -> Expr:
-    """`value = step(i, value)` for i in order, `count` times (an i32) but at most `limit` times."""
+    """`value = step(i, value)` for i in order, `count` times (an i32) but at most `limit` times.
+
+    `sweeps` promises that one load moves with i, and that its indices never go back.
+    """
     if limit == 0:
         return start
     variable = Var(limit)
     value = step(Index({variable: 1}), given("carry", start.type, variable))
     steps = index_value(limit) if count is None else apply("min", count, limit)
-    return node("fold", start.type, (steps, start, value), binds=(variable,))
+    return node("fold", start.type, (steps, start, value), binds=(variable,), data=sweeps or None)
