@@ -186,3 +186,37 @@ def test_a_missing_extra_names_its_install_command():
     code += "from texelrt.backends import survey; print(survey()['webgpu'])"
     done = subprocess.run([sys.executable, "-c", code, *sys.path], capture_output=True, text=True)
     assert 'pip install "texelrt[webgpu]"' in done.stdout
+
+
+def test_every_command_buffer_is_submitted(monkeypatch):
+    """wgpu leaks the rest. Streaks end with a shape, a failed run, a kept output and `close`."""
+    waiting, encode, run = [], gpus.Gpu.encode, gpus.Gpu.run
+
+    def encoded(*arguments):
+        waiting.append(encode(*arguments))
+        return waiting[-1]
+
+    def submitted(device, commands, *rest):
+        waiting.remove(commands)
+        run(device, commands, *rest)
+
+    def streak(at):
+        for _ in range(20):
+            assert_close(session.run(None, {"at": np.array(at)})[0], table[at])
+        assert len(waiting) == 1
+
+    monkeypatch.setattr(gpus.Gpu, "encode", encoded)
+    monkeypatch.setattr(gpus.Gpu, "run", submitted)
+    table, gather = floats(5, 4), node("Gather", ["table", "at"], ["y"])
+    feeds, shapes = {"at": np.array([1, 2])}, {"at": ["n"]}
+    model = model_of([gather], feeds, constants={"table": table}, shapes=shapes)
+    with open_session(model, backend="webgpu") as session:
+        streak([1, 2])
+        streak([4, 0, 1] * 99)
+        streak([3])
+        with pytest.raises(texelrt.InputError, match="out of range"):
+            session.run(None, {"at": np.array([5])})
+        streak([2])
+        assert_close(session.run(None, {"at": np.array([0])}, on_device=True)[0].numpy(), table[:1])
+        streak([1])
+    assert not waiting

@@ -74,7 +74,8 @@ class Gpu:
         self.adapter, self.handle = adapter, _request_device(adapter, self._on_loss)
         self.queue = lib.wgpuDeviceGetQueue(self.handle)
         # Held from a submit to the end of its wait, since any thread's call may end a mapping.
-        self._lock = threading.Lock()
+        # A garbage collection meanwhile may close a session, which can submit.
+        self._lock = threading.RLock()
 
     def _lose(self, message: Any) -> None:
         self.lost = True

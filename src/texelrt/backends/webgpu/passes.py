@@ -1,7 +1,8 @@
 """A plan as one compute pass.
 
-A command buffer cannot be submitted twice. So while the device works on a run that was like the
-last, the host encodes the commands for one more.
+A command buffer cannot be submitted twice. So while the device works on one of a streak of like
+runs, the host encodes the commands for one more. wgpu never frees commands that were not submitted,
+so when the streak ends they run once for nothing.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 
 _TIMED_STEPS = 2048  # a query set holds at most 4096 timestamps
+_STREAK = 16  # like runs before commands are encoded ahead, which bounds the share that is wasted
 # A pipeline, a bind group and a grid.
 Dispatch = tuple[Any, Any, int, int]
 
@@ -43,6 +45,7 @@ class Resources:
             for purpose in purposes
         ]
         self.working, self.inputs, self.staging, self.readback = self._arenas
+        self.last: Passes | None = None  # the plan whose streak it is
 
     def allocate(self, size: int, purpose: Purpose = "device") -> Buffer:
         return Buffer(self.gpu, size, purpose, self.stats)
@@ -76,25 +79,29 @@ class Passes:
         self._all = range(len(pipelines))
         self._groups: list[Any] = []
         self._dispatches: list[Dispatch] = []
-        self._next: Any = None  # commands for a run of this shape from the host to the host
+        self._streak = 0  # of runs with this shape, from the host to the host
+        self._next: Any = None  # commands for one more of them
 
     def run(
         self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
     ) -> list[Data]:
         shared, outputs = self._shared, self._plan.outputs
         repeated = symbols == self._symbols and self._generation == shared.generation
+        plain = True not in resident and all(isinstance(feed, np.ndarray) for feed in feeds)
+        if shared.last and not (shared.last is self and repeated and plain):
+            shared.last._end_streak()
+        shared.last, self._streak = self, self._streak + 1 if plain else 0
         if not repeated:
             self._resize(symbols)
         shapes, kept = self._numbers.shapes, {}
         if True in resident:
             wanted = {at: (outputs[at], shapes[at]) for at, stays in enumerate(resident) if stays}
             kept = shared.pool.arrays(wanted)
-        plain = self._write(feeds) and not kept
-        commands, self._next = self._next, None
-        for part in self._pace.parts() if self._pace.is_long else [self._all]:
-            if commands is None or not plain or part != self._all:
-                commands = self._encode(feeds, kept, part)
-            again = plain and repeated and part == self._all
+        self._write(feeds)
+        # Commands that are ready are for a whole run, which the pace has already allowed.
+        for part in self._pace.parts() if self._pace.is_long and not self._next else [self._all]:
+            commands, self._next = self._next or self._encode(feeds, kept, part), None
+            again = self._streak >= _STREAK and part == self._all
             self._gpu.run(commands, self._mapped, partial(self._prepare, feeds) if again else None)
             shared.stats.submits += 1
         shared.stats.dispatches += len(self._pipelines)
@@ -102,15 +109,19 @@ class Passes:
             self._check_status()
         return [kept[at] if at in kept else self._result(at) for at in range(len(outputs))]
 
-    def _write(self, feeds: Sequence[Data]) -> bool:
-        """Stages the inputs that are on the host, and tells whether all are."""
-        blocks, on_host = self._shared.staging.blocks, True
+    def _end_streak(self) -> None:
+        """The last run's inputs and uniforms must still be in place."""
+        commands, self._next, self._streak, self._shared.last = self._next, None, 0, None
+        if commands and not self._gpu.lost:
+            self._gpu.run(commands, self._mapped)
+            self._shared.stats.submits += 1
+
+    def _write(self, feeds: Sequence[Data]) -> None:
+        """Stages the inputs that are on the host."""
+        blocks = self._shared.staging.blocks
         for place, feed in zip(self._inputs, feeds, strict=True):
             if isinstance(feed, np.ndarray):
                 write_array(blocks[place.block].bytes[place.offset :], feed, feed.dtype)
-            else:
-                on_host = False
-        return on_host
 
     def _result(self, at: int) -> Array:
         tensor, place = self._plan.outputs[at], self._outputs[at]
@@ -122,11 +133,12 @@ class Passes:
         block, offset, size = _range(self._shared.readback, self._outputs[-1])
         codes = block.bytes[offset : offset + size].view(np.uint32)[:: ALIGNMENT // 4].tolist()
         if any(codes):
+            self._end_streak()  # which would fail again
             self._gpu.write(self._status, np.zeros(size, np.uint8))
             raise failure(self._checked, codes)
 
     def _resize(self, symbols: Sequence[int]) -> None:
-        self._symbols = self._next = None
+        self._symbols = None
         numbers = self._numbers = self._parameters.evaluate(symbols)
         outgrown = any(map(int.__gt__, numbers.sizes, self._room))
         if outgrown or self._generation != self._shared.generation:
@@ -225,7 +237,9 @@ class Passes:
         return list(np.median(runs, axis=0).tolist())
 
     def close(self) -> None:
-        self._next, self._groups, self._dispatches = None, [], []
+        if self._shared.last is self:
+            self._end_streak()
+        self._groups, self._dispatches = [], []
         self._uniforms.free()
         self._status.free()
 
