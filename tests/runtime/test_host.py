@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check_op, floats
+from gpu_tools import check_op, expected, floats, model_of
+from onnx.helper import make_node
 
 import texelrt
 
@@ -19,6 +20,7 @@ CASES = [
     ("AveragePool", [X], {"ceil_mode": 1, "count_include_pad": 1, **SQUARE}),
     ("GridSample", [X, floats(2, 3, 3, 2)], {"mode": "cubic", "padding_mode": "border"}),
     ("Resize", [floats(1, 1, 7, 7), None, None, np.int64([1, 1, 17, 17])], {"mode": "cubic"}),
+    ("Resize", [floats(1, 1, 7, 2), None, None, np.int64([1, 1, 17, 1])], {"mode": "linear"}),
     ("RoiAlign", [X, np.float32([[0, 0, 3, 3]]), np.int64([1])], {"opset": 10}),
     ("ReduceMean", [np.int32([2**30] * 4)], {}),
     ("Slice", [X, *np.int64([[-9], [-99], [2], [-1]])], {}),
@@ -37,3 +39,13 @@ def test_the_host_agrees_with_onnxruntime(op_type, inputs, options):
 def test_what_only_a_faulty_reference_could_run_is_refused():
     with pytest.raises(texelrt.UnsupportedError, match="Unsqueeze"):
         check_op(HOST, "Unsqueeze", np.zeros((2, 3)), opset=11, axes=[2, 0])
+
+
+def test_float64_runs_where_the_reference_is_right():
+    x = X.astype(np.float64)
+    check_op(HOST, "MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
+    sizes = np.int64([2, 4, 10, 9])
+    node = make_node("Resize", ["x", "", "", "to"], ["y"], mode="cubic")
+    model = model_of([node], {"x": X}, constants={"to": sizes})
+    want = expected(model, {"x": X})[0].astype(np.float64)
+    check_op(HOST, "Resize", x, None, None, sizes, want=[want], mode="cubic")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,13 +37,16 @@ def is_faulty(node: Node, inputs: Sequence[Any]) -> bool:
         case "ConvTranspose":
             return bool(given.get("group", 1) > 1)
         case "MaxPool":  # its indices, and where it pads
-            steps = {*given.get("strides", [1]), *given.get("dilations", [1])}
-            misplaces = steps == {1} and any(given.get("pads", []))
-            return misplaces or any(node.outputs[1:]) or given.get("auto_pad", "NOTSET") != "NOTSET"
-        case "AveragePool" | "LpPool":  # the last window; our own refuses one with dilations
-            return bool(given.get("ceil_mode")) and max(given.get("dilations", [1])) == 1
-        case "Resize":  # its taps are off by one where a place rounds to a whole number
-            return bool(given.get("mode") == "cubic")
+            chooses_pads = given.get("auto_pad", "NOTSET") != "NOTSET"
+            return chooses_pads or any(node.outputs[1:]) or _misplaces_pads(given)
+        case "AveragePool":  # what the last window counts; our own refuses it with dilations
+            counts = given.get("ceil_mode") and given.get("count_include_pad")
+            return bool(counts) and max(given.get("dilations", [1])) == 1
+        case "Resize":  # its taps are off by one where rounding makes a place miss a whole number
+            sizes = [] if more[3] is None else more[3].tolist()
+            ends = zip(given.get("axes") or range(x.ndim), sizes, strict=False)
+            mode = given.get("coordinate_transformation_mode")
+            return any(_just_misses(x.shape[axis], size, mode) for axis, size in ends)
         case "GridSample":  # it clamps the point, and not each of the taps around it
             return "cubic" in given.get("mode", "") and given.get("padding_mode") == "border"
         case "RoiAlign":  # it shifts by half a pixel
@@ -65,3 +68,20 @@ def is_faulty(node: Node, inputs: Sequence[Any]) -> bool:
             ignored = ("activations", "clip", "input_forget")
             return more[4] is not None or any(map(given.get, ignored))
     return False
+
+
+def _misplaces_pads(given: Mapping[str, Any]) -> bool:
+    pads, steps = given.get("pads", []), {*given.get("strides", [1]), *given.get("dilations", [1])}
+    return steps == {1} and any(pads) and (len(set(pads)) > 1 or bool(given.get("ceil_mode")))
+
+
+def _just_misses(old: int, new: int, mode: str | None) -> bool:
+    if not (old and 1 < new <= 2**24):
+        return False
+    steps, scale = np.arange(new), new / old
+    if mode == "align_corners":
+        places = steps * (old - 1) / (scale * old - 1)
+    else:
+        places = steps / scale if mode == "asymmetric" else (steps + 0.5) / scale - 0.5
+    distances = np.abs(places - np.round(places))
+    return bool(((distances > 0) & (distances < 1e-11)).any())
