@@ -59,9 +59,10 @@ def test_masked_scores_that_are_stored_keep_their_range_with_halves(backend):
         assert_alike(session.run(None, feeds), expected(model, feeds), 2e-3)
 
 
-def test_a_reduction_that_needs_another_computes_it_once():
+@pytest.mark.parametrize("length", [32, 33])
+def test_a_reduction_that_needs_another_computes_it_once(config, length):
     """Once for each term would be more passes than a software driver allows."""
-    check_op({"backend": "gl"}, "ReduceLogSumExp", floats(132, 32))
+    check_op(config, "ReduceLogSumExp", floats(132, length))
 
 
 def test_the_odd_corner_of_a_padded_window(config):

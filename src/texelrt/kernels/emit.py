@@ -13,7 +13,6 @@ from texelrt.kernels.kernel import Kernel
 from texelrt.kernels.scalars import Accumulator, Scalar, narrow
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr, Lookup
-from texelrt.primitives.walk import needs_no_mask, nodes
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Atom, Index, Var, unflatten
 from texelrt.sizes.size import is_multiple
@@ -172,8 +171,6 @@ class Emitter:
 
     def _reduce(self, expr: Expr) -> list[Scalar]:
         b, context, start = self.b, self.context, ex.identity(expr.data, expr.type)
-        for inner_loop in _invariant_loops(expr):
-            self(inner_loop)
         steps = _unrolling(expr.binds, len(self.lanes))
         looped = [v for v in expr.binds if not (isinstance(v.extent, int) and v.extent == steps[v])]
         totals = [Accumulator(b, scalars.constant(b, start)) for _ in self.lanes] if looped else []
@@ -222,15 +219,6 @@ def combine_all(context: Context, reduction: Expr, terms: Sequence[Scalar]) -> S
     for term in terms[1:]:
         total = scalars.combine(context.b, reduction.data, reduction.type, total, term)
     return total
-
-
-def _invariant_loops(reduction: Expr) -> list[Expr]:
-    """Loops in its term that can run once, before it. The builder hoists only plain values."""
-    return [
-        expr
-        for expr in nodes(reduction.args)
-        if expr.binds and expr.free <= reduction.free and needs_no_mask(expr)
-    ]
 
 
 def _unrolling(variables: Sequence[Var], lanes: int) -> dict[Var, int]:

@@ -208,8 +208,8 @@ class _Fuser:
         if hint(product(v.extent for v in rows)) > hint(tensor.size):
             return False
         columns = [variable for variable in moving(draft.variables) if variable not in rows]
-        if not columns:
-            return True
+        if not columns:  # a fragment would run this loop again for each term of one around it
+            return self.target.cooperates or not any(use.loops for use in uses)
         # One workgroup to a row would leave the device idle if there are few long ones.
         idle = hint(tensor.size) < 64 and hint(product(v.extent for v in columns)) > 2**15
         return self.target.cooperates and not idle and as_columns(source.value, columns) is not None

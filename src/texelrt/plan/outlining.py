@@ -14,15 +14,7 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import types
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Map, Primitive, Tensor, contraction, tensor
-from texelrt.primitives.walk import (
-    Rewriter,
-    children,
-    loads,
-    needs_no_mask,
-    nodes,
-    reads,
-    substitute,
-)
+from texelrt.primitives.walk import Rewriter, children, loads, nodes, reads, substitute
 from texelrt.sizes.index import Index, Var, unflatten
 from texelrt.sizes.size import Dim, ceil_div, hint, product
 
@@ -125,8 +117,7 @@ class Outliner:
         movable = [
             load
             for load in every
-            if readers[load.data] == 1 and load.free <= set(source.variables)
-            if len(nodes([load])) == 1 and needs_no_mask(load)
+            if readers[load.data] == 1 and load.free <= set(source.variables) and _in_range(load)
         ]
         for a, b in combinations(movable, 2):
             if a.type == b.type:
@@ -217,6 +208,12 @@ def _length(variables: Sequence[Var]) -> Dim:
 def _term(body: Expr, variables: Sequence[Var], position: Index, beyond: ex.Operand) -> Expr:
     value = substitute(body, variables, unflatten(position, [v.extent for v in variables]))
     return ex.masked(ex.less(position, _length(variables)), value, beyond)
+
+
+def _in_range(load: Expr) -> bool:
+    """Whatever the conditions around it, and with no index from data."""
+    places = zip(load.indices, load.data.shape, strict=True)
+    return len(nodes([load])) == 1 and all(ex.inside(*place) is ex.TRUE for place in places)
 
 
 def _stands_alone(source: Primitive, part: Expr, whole: Expr) -> bool:

@@ -40,19 +40,6 @@ def reads(roots: Iterable[Expr]) -> list[Tensor]:
     return list(dict.fromkeys(load.data for load in loads(roots)))
 
 
-def needs_no_mask(root: Expr) -> bool:
-    """Whether it may be computed wherever its variables are: no load strays and no check fails."""
-    inner = nodes([root])
-    bound = {variable for expr in inner for variable in expr.binds}
-    for expr in inner:
-        if expr.op == "require" or (expr.op == "given" and not expr.free & bound):
-            return False
-        places = zip(expr.indices, expr.data.shape, strict=True) if expr.op == "load" else ()
-        if any(ex.inside(index, extent) is not ex.TRUE for index, extent in places):
-            return False
-    return True
-
-
 class Rewriter:
     """Replaces variables and nodes, and simplifies what that makes constant."""
 
