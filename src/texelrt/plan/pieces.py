@@ -189,7 +189,7 @@ def _piece_by_piece(sweep: Expr, cut: Mapping[Tensor, Pieces]) -> Expr | None:
         for load in loads([body])
         if load.data in cut and variable in load.indices[cut[load.data].axis].free
     ]
-    if not moving:
+    if len(moving) != 1:  # outlining may have made several of one
         return None
     ((load, pieces),) = moving
     carry = ex.given("carry", sweep.type, variable)
