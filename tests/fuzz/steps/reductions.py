@@ -11,6 +11,8 @@ def reduce(g):
     x, keep = g.pick(FLOAT, 1), g.randint(0, 1)
     axes, name = g.sample(range(x.rank), g.randint(1, x.rank)), g.choice(["Mean", "Sum", "Max"])
     need([name == "Sum" or (x.dims[axis] > 0).all() for axis in axes])
+    # Over more terms than this, onnxruntime's own rounding passes the tolerance.
+    need(name == "Max" or count([x.dims[axis] for axis in axes]) <= 12_000)
     dims = [fixed(1) if a in axes else d for a, d in enumerate(x.dims) if keep or a not in axes]
     y = g.op(f"Reduce{name}", [x, g.ints(axes)], dims, exact=name == "Max", keepdims=keep)
     if name == "Sum":
