@@ -28,7 +28,7 @@ def work(target, seeds, deadline, patience):
             where = f"{os.path.basename(place.filename)}:{place.lineno}"
             # A scatter over many pieces may not fit the cramped device, which then says so.
             cramped = trials.settings(seed, target).get("profile") == "cramped"
-            word = "refused" if cramped and "UnsupportedError" in text else "failed"
+            word = "refused" if cramped and "that the device binds" in text else "failed"
             print(f"{word} {target} {seed} at {where}: {text}", flush=True)
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from texelrt.errors import DeviceError
 
+LOST = "the device was lost; open a new session"
+
 
 class LostDevice(DeviceError):
-    def __init__(self, message: str = "the device was lost; open a new session") -> None:
+    def __init__(self, message: str = LOST) -> None:
         super().__init__(message)
 
 

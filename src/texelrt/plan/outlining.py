@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 from texelrt import limits
@@ -130,18 +131,18 @@ class Outliner:
     def _unrolled(self, owner: Tensor, source: Primitive) -> Primitive | None:
         """Stores each step of a short loop, such as a search, so that its reads can be parted."""
         for loop, live in conditions(source.exprs).items():
-            if loop.op != "fold" or not _stands_alone(source, loop, ex.masked(live, loop, 0)):
-                continue
-            (count, value, body), (variable,) = loop.args, loop.binds
-            if isinstance(variable.extent, int) and variable.extent <= _MOST_UNROLLED:
-                for at in range(variable.extent):
-                    before = {ex.given("carry", loop.type, variable): value}
-                    after = Rewriter({variable: Index.of(at)}, before.get)(body)
-                    value = self.store(
-                        owner, ex.masked(live, ex.masked(count > at, after, value), 0)
-                    )
-                return swap(source, loop, value)
+            steps = loop.binds[0].extent if loop.op == "fold" else None
+            is_short = isinstance(steps, int) and steps <= _MOST_UNROLLED
+            if is_short and _stands_alone(source, loop, ex.masked(live, loop, 0)):
+                return swap(source, loop, self._fold_in_steps(owner, loop, live))
         return None
+
+    def _fold_in_steps(self, owner: Tensor, loop: Expr, live: Expr) -> Expr:
+        count, value, _ = loop.args
+        for at in range(loop.binds[0].extent):
+            after = ex.masked(count > at, _step(loop, 0, Index.of(at), value), value)
+            value = self.store(owner, ex.masked(live, after, 0))
+        return value
 
     def _shortened(self, owner: Tensor, source: Primitive) -> Primitive | None:
         if isinstance(source, Contraction):
@@ -162,8 +163,8 @@ class Outliner:
         nothing = ex.identity(loop.data, loop.type)
         position = Index.of(chunk) * _CHUNK + Index.of(step)
         term = ex.masked(live, _term(loop.args[0], loop.binds, position, nothing), nothing)
-        partial = self.store(owner, ex.reduce_over(loop.data, [step], term), [chunk])
-        return ex.reduce_over(loop.data, [chunk], partial)
+        parts = self.store(owner, ex.reduce_over(loop.data, [step], term), [chunk])
+        return ex.reduce_over(loop.data, [chunk], parts)
 
     def _product_in_chunks(self, owner: Tensor, source: Contraction) -> Map:
         chunks = ceil_div(_length(source.loops), _CHUNK)
@@ -177,28 +178,31 @@ class Outliner:
             return a, b
 
         order = (0, *(axis + 1 for axis in axes_in_memory(owner)))
-        partial = contraction((chunks, *owner.shape), owner.dtype, [_CHUNK], factors, order)
-        self.adopt(owner, partial)
+        parts = contraction((chunks, *owner.shape), owner.dtype, [_CHUNK], factors, order)
+        self.adopt(owner, parts)
         at = list(map(Index.of, source.variables))
-        return Map(source.variables, (ex.reduce("add", [chunks], lambda i: partial[[i, *at]]),))
+        return Map(source.variables, (ex.reduce("add", [chunks], lambda i: parts[[i, *at]]),))
 
     def _fold_in_turns(self, owner: Tensor, loop: Expr, live: Expr) -> Expr:
-        (count, value, body), (variable,) = loop.args, loop.binds
+        (count, value, _), (variable,) = loop.args, loop.binds
         most = self.longest * _FOLD_KERNELS
         if variable.extent > most:
             message = f"a loop is longer than the {most:,} steps that a software driver can take"
             count = self.store(owner, ex.masked(live, ex.require(count <= most, count, message), 0))
         start = 0
         while start < most and start < variable.extent:
-
-            def step(i: Index, carry: Expr, start: int = start) -> Expr:
-                before = {ex.given("carry", loop.type, variable): carry}
-                return Rewriter({variable: i + start}, before.get)(body)
-
+            step = partial(_step, loop, start)
             turn = ex.fold(self.longest, value, step, ex.apply("max", count - start, 0))
             value = self.store(owner, ex.masked(live, turn, 0))
             start += self.longest
         return value
+
+
+def _step(fold: Expr, start: int, i: Index, carry: Expr) -> Expr:
+    """What a fold makes of `carry` at step `start + i`."""
+    (variable,) = fold.binds
+    before = {ex.given("carry", fold.type, variable): carry}
+    return Rewriter({variable: i + start}, before.get)(fold.args[2])
 
 
 def _length(variables: Sequence[Var]) -> Dim:

@@ -85,7 +85,9 @@ def check_program(program: Program, values: dict[str, Any], device: Device) -> R
             checks[stage] = _StageCheck(stage, symbols, report)
             checks[stage].run(inputs)
 
-    results = dict(zip(program.outputs, program.run(values, program.outputs, watch), strict=True))
+    results = dict(
+        zip(program.outputs, program.run(values, program.output_set, watch), strict=True)
+    )
     for stage, check in checks.items():
         if stage.program is program and report.ok:
             check.compare_results(results)
@@ -118,7 +120,7 @@ class _StageCheck:
                     self._compare(name, got)
                     self._known[name] = got
             for name in node_reads(node):
-                if last_use[name] is node and name not in self._program.outputs:
+                if last_use[name] is node and name not in self._program.output_set:
                     self._known.pop(name, None)
 
     def compare_results(self, results: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from importlib import util
 from importlib.machinery import PathFinder
 from typing import Any
 
+from texelrt.backends.faults import LOST
 from texelrt.errors import DeviceError
 
 CURE = (
@@ -43,7 +44,7 @@ _FAILURES = {
     -1: "the host is out of memory",
     -2: "the device is out of memory",
     -3: "the driver failed to start",
-    -4: "the device was lost; open a new session",
+    -4: LOST,
     -9: f"there is no Vulkan driver; {CURE}",
 }
 _WORD_BREAK = r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=[a-z])(?=[23](?![0-9]))"

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from texelrt.backends.base import Stats
-from texelrt.backends.faults import LostDevice
+from texelrt.backends.faults import LOST, LostDevice
 from texelrt.backends.webgpu.adapters import Adapter, adapters
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new, text
 from texelrt.errors import DeviceError
@@ -79,7 +79,7 @@ class Gpu:
 
     def _lose(self, message: Any) -> None:
         self.lost = True
-        _errors[threading.get_ident()] = LostDevice(f"{LostDevice()} ({text(message)})")
+        _errors[threading.get_ident()] = LostDevice(f"{LOST} ({text(message)})")
 
     def encode(self, record: Callable[[Any], None]) -> Any:
         """A command buffer, which can be submitted once."""
