@@ -45,8 +45,8 @@ def _poisoned(size):
 class _Executable:
     def __init__(self, plan, capabilities, stats):
         self.plan, self.capabilities, self.stats = plan, capabilities, stats
-        self.companions = placing.companions(plan)
-        tensors = [*plan.inputs, *plan.constants, *self.companions]
+        self.alive_with = placing.alive_with(plan)
+        tensors = [*plan.inputs, *plan.constants, *self.alive_with]
         self.parameters = Parameters(plan, tensors, capabilities.binding_bytes)
 
     def run(self, symbols, feeds, resident):
@@ -56,7 +56,7 @@ class _Executable:
         for tensor, feed in zip(plan.inputs, feeds, strict=True):
             write_array(words[tensor].view(np.uint8), feed, feed.dtype)
         write_weights([(words[tensor].view(np.uint8), tensor) for tensor in plan.constants])
-        places = placing.arrange(sizes, self.companions, 2**31)
+        places = placing.arrange(sizes, self.alive_with, 2**31)
         blocks = list(map(_poisoned, placing.block_sizes(places.values())))
         words |= {t: blocks[p.block][p.offset // 4 :][: sizes[t] // 4] for t, p in places.items()}
         written = set()

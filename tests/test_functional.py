@@ -10,7 +10,7 @@ import texelrt
 from texelrt import Tensor
 from texelrt import functional as F
 from texelrt.ops.table import OPS
-from texelrt.runtime import eager
+from texelrt.tensors import eager
 
 
 @pytest.fixture

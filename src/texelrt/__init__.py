@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from texelrt import compat, functional
     from texelrt.backends import devices
     from texelrt.pytorch import from_torch
-    from texelrt.runtime.session import InferenceSession
-    from texelrt.runtime.tensor import Tensor
+    from texelrt.session import InferenceSession
+    from texelrt.tensors.tensor import Tensor
 
 __version__ = "0.1.0"
 
@@ -41,8 +41,8 @@ __all__ = [
 
 # Imported on first use, so that `import texelrt` loads no driver and no onnx.
 _LAZY = {
-    "InferenceSession": "texelrt.runtime.session",
-    "Tensor": "texelrt.runtime.tensor",
+    "InferenceSession": "texelrt.session",
+    "Tensor": "texelrt.tensors.tensor",
     "devices": "texelrt.backends",
     "from_torch": "texelrt.pytorch",
 }

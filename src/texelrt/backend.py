@@ -11,7 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from texelrt.errors import InputError, OptionError
-from texelrt.runtime.session import InferenceSession
+from texelrt.session import InferenceSession
 
 __all__ = ["Backend", "BackendRep", "prepare", "run_model", "run_node", "supports_device"]
 

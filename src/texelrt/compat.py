@@ -15,9 +15,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any, NoReturn
 
-from texelrt import backends, flags
+from texelrt import backends, flags, session
 from texelrt.errors import InputError, ModelError, TexelError, UnsupportedError
-from texelrt.runtime import session
 
 __all__ = ["install", "uninstall"]
 

@@ -16,9 +16,9 @@ from typing import Any
 from texelrt import flags
 from texelrt.backends import HOST
 from texelrt.backends.base import Device, Stats
-from texelrt.runtime import calls, eager
-from texelrt.runtime.session import chosen_device, is_half
-from texelrt.runtime.tensor import Place, Tensor
+from texelrt.session import chosen_device, is_half
+from texelrt.tensors import calls, eager
+from texelrt.tensors.tensor import Placement, Tensor
 
 # The device, or None to follow the operands; whether in f16; whether strict.
 _using: ContextVar[tuple[Device | None, bool, bool]] = ContextVar(
@@ -55,11 +55,11 @@ def release() -> None:
     eager.release()
 
 
-def _place(operands: Sequence[Any]) -> Place:
+def _place(operands: Sequence[Any]) -> Placement:
     device, half, strict = _using.get()
     homes = (x.device for x in operands if isinstance(x, Tensor) and x.device is not HOST)
     device = device or next(homes, None) or _default_device(strict)
-    return Place(device, flags.resolve(), half, strict)
+    return Placement(device, flags.resolve(), half, strict)
 
 
 @cache

@@ -24,7 +24,7 @@ def guarded(apart):
     """
     with ExitStack() as stack:
         if apart:
-            stack.enter_context(patch.object(memory, "companions", _all_alive(memory.companions)))
+            stack.enter_context(patch.object(memory, "alive_with", _all_alive(memory.alive_with)))
             stack.enter_context(patch.object(Parameters, "grown", _with_guards))
         for kind in (Replay, WebGpuPasses):
             stack.enter_context(patch.object(kind, "run", _on_poisoned_buffers(kind.run, apart)))
@@ -32,9 +32,9 @@ def guarded(apart):
         yield
 
 
-def _all_alive(companions):
+def _all_alive(alive_with):
     def everything(plan):
-        tensors = list(companions(plan))
+        tensors = list(alive_with(plan))
         return {tensor: [other for other in tensors if other is not tensor] for tensor in tensors}
 
     return everything

@@ -31,7 +31,7 @@ def inspect(
 ) -> None:
     """Show a model's inputs and outputs, its kernels, what runs on the host, and its memory."""
     from texelrt.cli.feeds import make_feeds
-    from texelrt.runtime.inspection import Inspection
+    from texelrt.diagnose.inspection import Inspection
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "these ops run on the host")  # the table says more

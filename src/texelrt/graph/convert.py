@@ -14,7 +14,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import free_names, sorted_nodes
 from texelrt.graph.ports import port_proto, read_port
-from texelrt.graph.reader import Reader, Scope
+from texelrt.graph.reader import Namespace, Reader
 from texelrt.graph.schemas import find_schema, read_opsets, signature
 from texelrt.graph.tensors import Tensors
 
@@ -80,7 +80,7 @@ def function_graph(node: Node, input_types: Sequence[onnx.TypeProto]) -> Graph |
     given = {name: formal.default_value for name, formal in schema.attributes.items()}
     given.update((attribute.name, attribute) for attribute in call.attribute)
     inputs, outputs = _formals(function.input, node.inputs), _formals(function.output, node.outputs)
-    scope = Scope(
+    scope = Namespace(
         # The bodies of preview ops use ai.onnx without importing it.
         {
             "": onnx.defs.onnx_opset_version(),

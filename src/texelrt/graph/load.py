@@ -11,7 +11,7 @@ from texelrt.errors import ModelError
 from texelrt.graph import files
 from texelrt.graph.model import Model
 from texelrt.graph.order import check_closed
-from texelrt.graph.reader import Reader, Scope
+from texelrt.graph.reader import Namespace, Reader
 from texelrt.graph.schemas import read_opsets
 from texelrt.graph.tensors import Tensors
 
@@ -28,7 +28,7 @@ def load_model(source: Source) -> Model:
         raise ModelError("the model imports no opset: it is not an ONNX model, or is cut off")
     opsets = read_opsets(proto.opset_import)
     reader = Reader(Tensors(file.locate), proto.functions)
-    graph = reader.graph(proto.graph, Scope(opsets), file.weights)
+    graph = reader.graph(proto.graph, Namespace(opsets), file.weights)
     if not graph.outputs:
         raise ModelError("the model has no outputs")
     if not all(port.name for port in graph.inputs + graph.outputs):

@@ -23,12 +23,12 @@ _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 @dataclass(frozen=True)
-class Scope:
+class Namespace:
     """How to read the nodes of the main graph, or of one call of a function."""
 
     opsets: Mapping[str, int]
     # The call's attributes, each with the scope in which it was written.
-    attributes: Mapping[str, tuple[AttributeProto, Scope]] = field(default_factory=dict)
+    attributes: Mapping[str, tuple[AttributeProto, Namespace]] = field(default_factory=dict)
     arguments: Mapping[str, str] = field(default_factory=dict)  # the function's inputs
     prefix: str = ""  # keeps apart the names inside two calls
 
@@ -50,7 +50,7 @@ class Reader:
     def graph(
         self,
         proto: onnx.GraphProto,
-        scope: Scope,
+        scope: Namespace,
         weights: Iterable[tuple[onnx.TensorProto, NDArray[np.uint8] | None]] = (),
     ) -> Graph:
         """`weights` are further initializers, with raw data that was read apart from them."""
@@ -68,7 +68,7 @@ class Reader:
         graph.nodes = sorted_nodes(graph)
         return graph
 
-    def add_nodes(self, graph: Graph, protos: Iterable[onnx.NodeProto], scope: Scope) -> None:
+    def add_nodes(self, graph: Graph, protos: Iterable[onnx.NodeProto], scope: Namespace) -> None:
         for proto in protos:
             self._nodes += 1
             _check_node_count(self._nodes)
@@ -86,8 +86,8 @@ class Reader:
     def _node(
         self,
         proto: onnx.NodeProto,
-        attributes: Mapping[str, tuple[AttributeProto, Scope]],
-        scope: Scope,
+        attributes: Mapping[str, tuple[AttributeProto, Namespace]],
+        scope: Namespace,
     ) -> Node:
         domain = read_domain(proto.domain)
         inputs, outputs = list(map(scope.name, proto.input)), list(map(scope.name, proto.output))
@@ -103,7 +103,7 @@ class Reader:
         node.captures = captured_names(node)
         return node
 
-    def _value(self, attribute: AttributeProto, scope: Scope) -> Any:
+    def _value(self, attribute: AttributeProto, scope: Namespace) -> Any:
         def convert(value: object) -> object:
             match value:
                 case bytes():  # custom ops keep binary data in strings
@@ -123,7 +123,7 @@ class Reader:
             return value
         return list(map(convert, value)) if isinstance(value, list) else convert(value)
 
-    def _subgraph(self, proto: onnx.GraphProto, scope: Scope) -> Graph:
+    def _subgraph(self, proto: onnx.GraphProto, scope: Namespace) -> Graph:
         if self._subgraph_depth >= limits.MAX_SUBGRAPH_DEPTH:
             raise ModelError(f"subgraphs nest deeper than the limit of {limits.MAX_SUBGRAPH_DEPTH}")
         self._subgraph_depth += 1
@@ -153,8 +153,8 @@ class Reader:
         graph: Graph,
         function: onnx.FunctionProto,
         call: onnx.NodeProto,
-        attributes: Mapping[str, tuple[AttributeProto, Scope]],
-        caller: Scope,
+        attributes: Mapping[str, tuple[AttributeProto, Namespace]],
+        caller: Namespace,
     ) -> None:
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise ModelError(f"a call of {function.name!r} has too many inputs or outputs")
@@ -163,7 +163,7 @@ class Reader:
         arguments = dict.fromkeys(function.input, "")
         arguments.update(zip(function.input, map(caller.name, call.input), strict=False))
         opsets = {**caller.opsets, **read_opsets(function.opset_import)}
-        scope = Scope(opsets, {}, arguments, f"{text(function.name)}#{self._calls}/")
+        scope = Namespace(opsets, {}, arguments, f"{text(function.name)}#{self._calls}/")
         defaults = {default.name: (default, scope) for default in function.attribute_proto}
         self._function_depth += 1
         self.add_nodes(graph, function.node, replace(scope, attributes={**defaults, **attributes}))
@@ -177,8 +177,8 @@ class Reader:
 
 
 def _bound_attributes(
-    proto: onnx.NodeProto, scope: Scope
-) -> dict[str, tuple[AttributeProto, Scope]]:
+    proto: onnx.NodeProto, scope: Namespace
+) -> dict[str, tuple[AttributeProto, Namespace]]:
     """A reference to an attribute that the call does not give leaves the attribute out."""
     bound = {}
     for attribute in proto.attribute:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
 from texelrt.kernels.scalars import narrow
@@ -113,10 +113,10 @@ def _blockings(units: Units, one_query: bool) -> Iterator[Blocking]:
 
 def schedule(
     kernel: Kernel, capabilities: Capabilities, units: Units, blocking: Blocking
-) -> Context:
+) -> ShaderContext:
     source = kernel.core
     assert isinstance(source, Attention)
-    context = Context(capabilities, units.threads(blocking.split))
+    context = ShaderContext(capabilities, units.threads(blocking.split))
     context.use_subgroups()
     axes = _Axes(source)
     blocks = ceil_div(axes.queries.extent, blocking.queries)
@@ -132,7 +132,7 @@ class _Block:
 
     def __init__(
         self,
-        context: Context,
+        context: ShaderContext,
         source: Attention,
         units: Units,
         blocking: Blocking,

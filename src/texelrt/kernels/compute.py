@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from texelrt.kernels import attention, maps, products, rows, scatters, tilings
-from texelrt.kernels.kernel import Capabilities, Kernel, Program, address, axes_in_memory
+from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, address, axes_in_memory
 from texelrt.kernels.products import Product
 from texelrt.kernels.storage import Linear
 from texelrt.kernels.sums import Units
@@ -87,7 +87,7 @@ class ComputeTarget:
         text = f"{kernel.describe().lines} {classes} {self._units(kernel.core_dtype)}"
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
-    def schedule(self, kernel: Kernel, words: str) -> list[Program]:
+    def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
         if kernel.core is None:
             if scatters.suits(kernel):
                 return scatters.schedule(kernel, self.capabilities, words)

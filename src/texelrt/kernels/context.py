@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from texelrt.kernels.kernel import Capabilities, Program
+from texelrt.kernels.kernel import Capabilities, Dispatch
 from texelrt.primitives.tensor import Tensor
 from texelrt.shader.builder import Builder
 from texelrt.shader.ir import Memory, Value
@@ -23,7 +23,7 @@ class Held(Var):
         self.value = value
 
 
-class Context:
+class ShaderContext:
     def __init__(self, capabilities: Capabilities, workgroup: int) -> None:
         self.capabilities = capabilities
         self.b = Builder(workgroup)
@@ -127,6 +127,6 @@ class Context:
         with self.b.when(condition):
             self.b.store(self.buffer(None, writable=True), self.b.const(0, "i32"), code)
 
-    def finish(self, words: str) -> Program:
+    def finish(self, words: str) -> Dispatch:
         shader = self.b.finish(words, len(self._uniforms))
-        return Program(shader, list(self.memories), list(self._uniforms), self.grid, self._errors)
+        return Dispatch(shader, list(self.memories), list(self._uniforms), self.grid, self._errors)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
 from texelrt.kernels import scalars
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.kernel import Kernel
 from texelrt.kernels.scalars import Accumulator, Scalar, narrow
 from texelrt.primitives import expr as ex
@@ -42,7 +42,7 @@ def lanes_at(variables: Sequence[Var], first: Index, count: int) -> list[dict[Va
 
 class Emitter:
     def __init__(
-        self, context: Context, lanes: Sequence[Lane], masks: Sequence[Value] | None = None
+        self, context: ShaderContext, lanes: Sequence[Lane], masks: Sequence[Value] | None = None
     ) -> None:
         self.context, self.b, self.lanes = context, context.b, lanes
         self.masks = masks or [self.b.const(True, "bool")] * len(lanes)
@@ -214,7 +214,7 @@ class Emitter:
         return [value.get() for value in carried]
 
 
-def combine_all(context: Context, reduction: Expr, terms: Sequence[Scalar]) -> Scalar:
+def combine_all(context: ShaderContext, reduction: Expr, terms: Sequence[Scalar]) -> Scalar:
     total = terms[0]
     for term in terms[1:]:
         total = scalars.combine(context.b, reduction.data, reduction.type, total, term)

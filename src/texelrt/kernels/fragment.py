@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from texelrt.kernels import grids, loops
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter
-from texelrt.kernels.kernel import Capabilities, Kernel, Program, axes_in_memory
+from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, axes_in_memory
 from texelrt.kernels.texels import Texels
 from texelrt.primitives import types
 from texelrt.primitives.tensor import Attention, Contraction, Known, Tensor
@@ -51,13 +51,13 @@ class FragmentTarget:
         rows = grids.choose_rows([tensor.shape[axis] for axis in axes], packed, self.edges)
         tensor.storage = Texels(dtype, axes, packed, rows)
 
-    def schedule(self, kernel: Kernel, words: str) -> list[Program]:
+    def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
         kernel = replace(kernel, value=loops.in_fours(kernel.value))
         messages = dict.fromkeys(e.data for e in nodes([kernel.value]) if e.op == "require")
         checks = [self._pass(kernel, f"{words}_check", message) for message in messages]
         return [*checks, self._pass(kernel, words, None)]
 
-    def _pass(self, kernel: Kernel, words: str, message: str | None) -> Program:
+    def _pass(self, kernel: Kernel, words: str, message: str | None) -> Dispatch:
         """With a message, a pass that draws only the texels where that `require` fails."""
         context = _Pass(self.capabilities, message)
         b, out = context.b, kernel.out
@@ -76,7 +76,7 @@ class FragmentTarget:
         return replace(context.finish(words), errors=[message] if message else [])
 
 
-class _Pass(Context):
+class _Pass(ShaderContext):
     """A fragment cannot write a status word, but a device can tell whether any was drawn."""
 
     def __init__(self, capabilities: Capabilities, message: str | None) -> None:
@@ -98,7 +98,7 @@ def _weight_order(tensor: Tensor, source: Known) -> tuple[int, ...]:
     return (*sorted(outer, key=lambda axis: axis == second), last)
 
 
-def _own_texel(context: Context, out: Tensor) -> tuple[tuple[Index, ...], Value]:
+def _own_texel(context: ShaderContext, out: Tensor) -> tuple[tuple[Index, ...], Value]:
     """This fragment's texel along each stored axis, and whether the tensor reaches that far."""
     b, texels = context.b, out.storage.texels(out.shape)
     width, height = context.grid
@@ -109,7 +109,7 @@ def _own_texel(context: Context, out: Tensor) -> tuple[tuple[Index, ...], Value]
     return unflatten(y * width + x, texels), context.below(y * width + x, product(texels))
 
 
-def _texel_emitter(context: Context, kernel: Kernel, block: tuple[Index, ...]) -> Emitter:
+def _texel_emitter(context: ShaderContext, kernel: Kernel, block: tuple[Index, ...]) -> Emitter:
     """A lane for each element of the texel. Those past an odd edge are masked."""
     storage, always = kernel.out.storage, context.b.const(True, "bool")
     choices = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.scalars import Scalar, narrow
 from texelrt.shader.ir import Value
 
@@ -12,7 +12,7 @@ _INFINITY = 0x7F800000
 _OVERFLOW = 0x477FF000  # the bits of 65520, the least float that rounds to an infinite half
 
 
-def to_halves(context: Context, values: Sequence[Scalar]) -> list[Value]:
+def to_halves(context: ShaderContext, values: Sequence[Scalar]) -> list[Value]:
     """Two to a word."""
     b, floats = context.b, list(map(narrow, values))
     pairs = zip(floats[::2], [*floats[1::2], b.const(0, "f32")], strict=False)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from texelrt.kernels import scalars
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter
 from texelrt.kernels.halves import to_halves
 from texelrt.kernels.kernel import Capabilities, Kernel
@@ -52,7 +52,11 @@ class Texels:
         return product(extents(tensor.shape, self.packed)) * (self.bits // 2)
 
     def load(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], masks: Sequence[Value]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        masks: Sequence[Value],
     ) -> list[Scalar]:
         image, b = _Image(context, tensor, writable=False), context.b
         words = {at: image.word(at) for at in dict.fromkeys(map(tuple, lanes))}
@@ -62,11 +66,15 @@ class Texels:
         ]
 
     def store(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], values: Sequence[Scalar]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        values: Sequence[Scalar],
     ) -> None:
         raise AssertionError("an image is written a whole texel at a time, by `schedule`")
 
-    def encode(self, context: Context, value: Scalar) -> Value:
+    def encode(self, context: ShaderContext, value: Scalar) -> Value:
         if self.bits == 16:
             return to_halves(context, [value])[0]
         return scalars.to_words(value)[0]
@@ -75,7 +83,7 @@ class Texels:
 class _Image:
     """A tensor's image in one shader. Its limits come from the host, so they follow a resize."""
 
-    def __init__(self, context: Context, tensor: Tensor, writable: bool) -> None:
+    def __init__(self, context: ShaderContext, tensor: Tensor, writable: bool) -> None:
         self._context, self._b, self._shape = context, context.b, tensor.shape
         if tensor not in context.memories:
             memory = context.memories[tensor] = context.b.texture(writable, dimensions=3)
@@ -124,9 +132,9 @@ class _Image:
         return self._either(dim, inside, coordinate)
 
 
-def schedule(kernel: Kernel, capabilities: Capabilities) -> Context:
+def schedule(kernel: Kernel, capabilities: Capabilities) -> ShaderContext:
     """One invocation for each texel of the result, whose axes are the kernel's variables."""
-    context, out = Context(capabilities, _WORKGROUP), kernel.out
+    context, out = ShaderContext(capabilities, _WORKGROUP), kernel.out
     b, image = context.b, _Image(context, out, writable=True)
     group = context.launch(ceil_div(product(extents(out.shape, out.storage.packed)), _WORKGROUP))
     item = group * _WORKGROUP + context.index(context.thread())

@@ -57,7 +57,7 @@ class Kernel:
 
 
 @dataclass(eq=False)
-class Program:
+class Dispatch:
     """One dispatch."""
 
     shader: Shader
@@ -112,7 +112,7 @@ class Target(Protocol):
     def store_result(self, kernel: Kernel, half: bool) -> None:
         """Sets the `storage` of a kernel's result, which may be `half`."""
 
-    def schedule(self, kernel: Kernel, words: str) -> list[Program]: ...
+    def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]: ...
 
 
 def moving(variables: Sequence[Var]) -> tuple[Var, ...]:

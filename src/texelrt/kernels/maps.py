@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, lane_at
 from texelrt.kernels.kernel import Capabilities, Kernel, address, is_contiguous
 from texelrt.primitives.expr import Expr
@@ -26,8 +26,8 @@ def widest(kernel: Kernel) -> int:
     return 8 if any(t.storage.bits <= 16 for t in [kernel.out, *kernel.reads]) else 4
 
 
-def schedule(kernel: Kernel, capabilities: Capabilities, literal_sizes: bool) -> Context:
-    context = Context(capabilities, _WORKGROUP)
+def schedule(kernel: Kernel, capabilities: Capabilities, literal_sizes: bool) -> ShaderContext:
+    context = ShaderContext(capabilities, _WORKGROUP)
     if _is_dense(kernel):
         _dense(context, kernel, literal_sizes)
     else:
@@ -48,13 +48,13 @@ def _is_plain(expr: Expr) -> bool:
     return not any(index.terms for index in expr.indices) and expr.op not in ("require", "masked")
 
 
-def _item(context: Context, count: Dim) -> tuple[Index, Index]:
+def _item(context: ShaderContext, count: Dim) -> tuple[Index, Index]:
     group = context.launch(ceil_div(count, _WORKGROUP))
     value = group * _WORKGROUP + context.index(context.thread())
     return context.hold(value, count), context.hold(value, count + _WORKGROUP)
 
 
-def _dense(context: Context, kernel: Kernel, literal_sizes: bool) -> None:
+def _dense(context: ShaderContext, kernel: Kernel, literal_sizes: bool) -> None:
     """One shader for all shapes: the last vector runs into the padding that buffers have."""
     tensors = [kernel.out, *kernel.reads]
     width = min(128 // tensor.storage.bits for tensor in tensors)
@@ -66,7 +66,7 @@ def _dense(context: Context, kernel: Kernel, literal_sizes: bool) -> None:
         Emitter(context, lanes).store(kernel)
 
 
-def _general(context: Context, kernel: Kernel) -> None:
+def _general(context: ShaderContext, kernel: Kernel) -> None:
     widths = _tile(kernel)
     counts = [ceil_div(variable.extent, widths[variable]) for variable in kernel.variables]
     item, unbounded = _item(context, product(counts))
@@ -104,7 +104,9 @@ def _deal(item: Index, counts: list[Dim], widths: list[int]) -> Sequence[Index]:
     return places
 
 
-def _spread(context: Context, variable: Var, first: Index, count: Dim, width: int) -> list[Index]:
+def _spread(
+    context: ShaderContext, variable: Var, first: Index, count: Dim, width: int
+) -> list[Index]:
     if is_multiple(variable.extent, width):
         return [first * width + lane for lane in range(width)]
     # Lanes far apart, so that neighbouring invocations touch neighbouring elements.

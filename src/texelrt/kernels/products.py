@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Lane
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
 from texelrt.kernels.sums import Split, Sums, Units
@@ -66,8 +66,8 @@ class Tiling:
 
 def schedule(
     kernel: Kernel, product: Product, capabilities: Capabilities, units: Units, tiling: Tiling
-) -> Context:
-    context = Context(capabilities, units.threads(tiling.split))
+) -> ShaderContext:
+    context = ShaderContext(capabilities, units.threads(tiling.split))
     context.b.subgroup = units.subgroup
     memory = context.b.shared("u32x4", tiling.shared_vectors(units, product))
     counts = [
@@ -91,7 +91,7 @@ def schedule(
 
 
 def _multiply(
-    context: Context,
+    context: ShaderContext,
     memory: Memory,
     sums: Sums,
     loaders: tuple[Loader, Loader],
@@ -122,7 +122,7 @@ def _multiply(
 
 
 def _finish(
-    context: Context,
+    context: ShaderContext,
     kernel: Kernel,
     product: Product,
     outer: Lane,

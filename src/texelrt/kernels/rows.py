@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from texelrt.kernels import scalars
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane, combine_all, lanes_at
 from texelrt.kernels.kernel import Capabilities, Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in, widest
@@ -55,7 +55,7 @@ def suits(kernel: Kernel) -> bool:
     return any(kernel.columns or not isinstance(n, int) or n >= _SHORT for n in lengths)
 
 
-def schedule(kernel: Kernel, capabilities: Capabilities) -> Context:
+def schedule(kernel: Kernel, capabilities: Capabilities) -> ShaderContext:
     return _Rows(kernel, capabilities).build()
 
 
@@ -72,7 +72,7 @@ class _Rows:
         )
         self.items = _length(self.rows) // self.row_width
         self.size = self._team_size(along, capabilities)
-        self.context = Context(capabilities, max(self.size, 128))
+        self.context = ShaderContext(capabilities, max(self.size, 128))
         self.teams = self.context.b.workgroup // self.size
         self.results: dict[Expr, Sequence[Scalar]] = {}
         self.kept: dict[tuple[Var, ...], tuple[Emitter, list[Value]]] = {}
@@ -109,7 +109,7 @@ class _Rows:
         few = isinstance(self.items, int) and self.items < 4
         return min(size, 32 if self.across and not few else most)
 
-    def build(self) -> Context:
+    def build(self) -> ShaderContext:
         context, b = self.context, self.context.b
         context.use_subgroups()
         me = context.thread()

@@ -6,9 +6,9 @@ The greatest mark stays whatever order they come in, so the result is the same o
 from __future__ import annotations
 
 from texelrt.kernels import maps
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter
-from texelrt.kernels.kernel import Capabilities, Kernel, Program
+from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel
 from texelrt.kernels.storage import Linear
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
@@ -43,7 +43,7 @@ def suits(kernel: Kernel) -> bool:
     return _sought(kernel) is not None
 
 
-def schedule(kernel: Kernel, capabilities: Capabilities, words: str) -> list[Program]:
+def schedule(kernel: Kernel, capabilities: Capabilities, words: str) -> list[Dispatch]:
     """The marks are a buffer of their own, since the result may be stored in a texture."""
     variables, position, zero = kernel.variables, kernel.position, ex.const(0, "i32")
     marks = Tensor(kernel.out.shape, INT32, Map(variables, (zero,)))
@@ -57,9 +57,9 @@ def schedule(kernel: Kernel, capabilities: Capabilities, words: str) -> list[Pro
     ]
 
 
-def _mark(kernel: Kernel, marks: Tensor, capabilities: Capabilities) -> Context:
+def _mark(kernel: Kernel, marks: Tensor, capabilities: Capabilities) -> ShaderContext:
     context, (step,), number = (
-        Context(capabilities, _WORKGROUP),
+        ShaderContext(capabilities, _WORKGROUP),
         kernel.value.binds,
         _sought(kernel),
     )

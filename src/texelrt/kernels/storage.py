@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from texelrt.kernels import scalars
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.halves import to_halves
 from texelrt.kernels.kernel import axes_in_memory
 from texelrt.kernels.scalars import Scalar
@@ -33,12 +33,20 @@ class Storage(Protocol):
     """Its `repr` must show everything that changes the code that it makes."""
 
     def load(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], masks: Sequence[Value]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        masks: Sequence[Value],
     ) -> list[Scalar]:
         """A lane whose mask is false may be out of range, and may get any value."""
 
     def store(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], values: Sequence[Scalar]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        values: Sequence[Scalar],
     ) -> None: ...
 
     def bytes(self, tensor: Tensor) -> Dim: ...
@@ -61,7 +69,11 @@ class Linear:
         return ceil_div(tensor.size, 128 // self.bits) * 16
 
     def load(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], masks: Sequence[Value]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        masks: Sequence[Value],
     ) -> list[Scalar]:
         values: dict[int, Scalar] = {}
         for start, count, members in self._runs(tensor, lanes, whole=False):
@@ -79,14 +91,20 @@ class Linear:
                 values[lane] = decode(parts, context.b.const(shift, "u32"), self.dtype, tensor.type)
         return [values[lane] for lane in range(len(lanes))]
 
-    def _load_alone(self, context: Context, tensor: Tensor, start: Index, mask: Value) -> Scalar:
+    def _load_alone(
+        self, context: ShaderContext, tensor: Tensor, start: Index, mask: Value
+    ) -> Scalar:
         """An element whose place in its word is known only to the shader."""
         at, per_word = context.b.select(mask, context.index(start), 0), 32 // self.bits
         word = context.b.load(context.buffer(tensor), at // per_word)
         return decode([word], (at % per_word * self.bits).bitcast("u32"), self.dtype, tensor.type)
 
     def store(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], values: Sequence[Scalar]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        values: Sequence[Scalar],
     ) -> None:
         b = context.b
         for start, count, members in self._runs(tensor, lanes, whole=True):
@@ -148,7 +166,7 @@ def _addresses(tensor: Tensor, lanes: Sequence[Position]) -> Iterator[tuple[Inde
         yield Index(total.terms, rest - constant_term(rest)), constant_term(rest)
 
 
-def _quotient(context: Context, start: Index, count: int) -> Value:
+def _quotient(context: ShaderContext, start: Index, count: int) -> Value:
     """`start / count`, which is whole, if only under a guard."""
     if all(
         exact_quotient(dim, count) is not None for dim in (*start.terms.values(), start.constant)

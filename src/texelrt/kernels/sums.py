@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.kernel import Capabilities
 from texelrt.kernels.tiles import Tile, pack, read_floats
 from texelrt.shader.builder import Variable
@@ -53,7 +53,9 @@ class Units:
     def tile(self, rows: int, depth: int, along_depth: bool = True) -> Tile:
         return Tile(rows, depth, self.width, along_depth, dealt=not self.subgroup)
 
-    def sums(self, context: Context, memory: Memory, rows: int, columns: int, split: Split) -> Sums:
+    def sums(
+        self, context: ShaderContext, memory: Memory, rows: int, columns: int, split: Split
+    ) -> Sums:
         kind = _MatrixSums if self.subgroup else _RegisterSums
         return kind(context, memory, self, rows, columns, split)
 
@@ -78,7 +80,13 @@ class _Dealt:
     sums: list[list[Variable]]
 
     def __init__(
-        self, context: Context, memory: Memory, units: Units, rows: int, columns: int, split: Split
+        self,
+        context: ShaderContext,
+        memory: Memory,
+        units: Units,
+        rows: int,
+        columns: int,
+        split: Split,
     ) -> None:
         self.context, self.b, self.memory, self.split = context, context.b, memory, split
         self.m, self.n, self.k = units.shape
@@ -102,7 +110,13 @@ class _Dealt:
 
 class _MatrixSums(_Dealt):
     def __init__(
-        self, context: Context, memory: Memory, units: Units, rows: int, columns: int, split: Split
+        self,
+        context: ShaderContext,
+        memory: Memory,
+        units: Units,
+        rows: int,
+        columns: int,
+        split: Split,
     ) -> None:
         super().__init__(context, memory, units, rows, columns, split)
         self.type = f"matrix:sum:{self.m}:{self.n}"
@@ -155,7 +169,13 @@ class _MatrixSums(_Dealt):
 
 class _RegisterSums(_Dealt):
     def __init__(
-        self, context: Context, memory: Memory, units: Units, rows: int, columns: int, split: Split
+        self,
+        context: ShaderContext,
+        memory: Memory,
+        units: Units,
+        rows: int,
+        columns: int,
+        split: Split,
     ) -> None:
         super().__init__(context, memory, units, rows, columns, split)
         self.zero = self.b.const(0, "f32")

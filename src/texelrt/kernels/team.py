@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from texelrt.kernels import scalars
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.scalars import Scalar
 from texelrt.primitives.types import Type
 from texelrt.shader.ir import Memory
@@ -14,7 +14,7 @@ from texelrt.shader.ir import Memory
 class Team:
     """`count` invocations that lie `stride` apart; both are powers of two."""
 
-    def __init__(self, context: Context, count: int, stride: int = 1) -> None:
+    def __init__(self, context: ShaderContext, count: int, stride: int = 1) -> None:
         self.context, self.count, self.stride = context, count, stride
         self._memory: Memory | None = None
 

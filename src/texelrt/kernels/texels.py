@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from texelrt.kernels import grids, scalars
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.halves import to_halves
 from texelrt.kernels.scalars import Scalar
 from texelrt.kernels.storage import Position, decode
@@ -56,7 +56,11 @@ class Texels:
         return product(self.texels(tensor.shape)) * self.texel_bytes
 
     def load(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], masks: Sequence[Value]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        masks: Sequence[Value],
     ) -> list[Scalar]:
         b, positions = context.b, list(map(tuple, lanes))
         places = {position: self._place(position) for position in dict.fromkeys(positions)}
@@ -83,7 +87,7 @@ class Texels:
         return (*outer, *(at // 2 for at in inner)), tuple(at % 2 for at in inner)
 
     def _coordinates(
-        self, context: Context, tensor: Tensor, block: Sequence[Index]
+        self, context: ShaderContext, tensor: Tensor, block: Sequence[Index]
     ) -> tuple[Value, Value]:
         texels = self.texels(tensor.shape)
         if self.rows == "last":
@@ -103,7 +107,7 @@ class Texels:
         return b.select(fits, column, column - edge), start // edge + b.select(fits, 0, 1)
 
     def _element(
-        self, context: Context, tensor: Tensor, texel: Value, within: Sequence[Index]
+        self, context: ShaderContext, tensor: Tensor, texel: Value, within: Sequence[Index]
     ) -> Scalar:
         b = context.b
 
@@ -118,7 +122,11 @@ class Texels:
         return choose(0, within)
 
     def store(
-        self, context: Context, tensor: Tensor, lanes: Sequence[Position], values: Sequence[Scalar]
+        self,
+        context: ShaderContext,
+        tensor: Tensor,
+        lanes: Sequence[Position],
+        values: Sequence[Scalar],
     ) -> None:
         """A fragment writes only its own texel, so the lanes must be that texel's, in order."""
         b, zero = context.b, context.b.const(0, "u32")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from texelrt.kernels.context import Context
+from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane, lane_at, lanes_at
 from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in
@@ -87,7 +87,7 @@ def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
     return bool(depth.variables) and is_contiguous(load, depth.variables[-1])
 
 
-def pack(context: Context, values: Sequence[Value]) -> Value:
+def pack(context: ShaderContext, values: Sequence[Value]) -> Value:
     """Eight values as halves, or four as floats, in one vector."""
     b = context.b
     if len(values) == 8:
@@ -95,7 +95,7 @@ def pack(context: Context, values: Sequence[Value]) -> Value:
     return b.vector([value.bitcast("u32") for value in values])
 
 
-def read_floats(context: Context, memory: Memory, index: Index) -> list[Value]:
+def read_floats(context: ShaderContext, memory: Memory, index: Index) -> list[Value]:
     vector = context.b.load(memory, context.index(index))
     return [vector[lane].bitcast("f32") for lane in range(4)]
 
@@ -107,7 +107,7 @@ class Loader:
     """
 
     def __init__(
-        self, context: Context, expr: Expr, outer: Lane, rows: Axis, depth: Axis, tile: Tile
+        self, context: ShaderContext, expr: Expr, outer: Lane, rows: Axis, depth: Axis, tile: Tile
     ) -> None:
         self.context, self.expr, self.outer = context, expr, outer
         self.rows, self.depth, self.tile = rows, depth, tile
@@ -191,7 +191,7 @@ class Epilogue:
 
     def __init__(
         self,
-        context: Context,
+        context: ShaderContext,
         kernel: Kernel,
         outer: Lane,
         axes: tuple[Axis, Axis],

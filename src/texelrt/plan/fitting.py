@@ -33,7 +33,7 @@ def fuse_to_fit(
         wanted = {tensor: n for tensor in stored if (n := cutter.parts_to_hold(tensor)) > 1}
         if not wanted and attempt < _ROUNDS // 2:
             wanted = {
-                _heart(kernel): min(-(-hint(cost) // budget), _MOST_DISPATCHES)
+                _main_tensor(kernel): min(-(-hint(cost) // budget), _MOST_DISPATCHES)
                 for kernel in fused.kernels
                 if (cost := work.work(kernel)) > budget and hint(kernel.out.size) > 1
             }
@@ -46,7 +46,7 @@ def fuse_to_fit(
     )
 
 
-def _heart(kernel: Kernel) -> Tensor:
+def _main_tensor(kernel: Kernel) -> Tensor:
     """The tensor whose work a kernel mostly does."""
     products = [t for t in kernel.fused if kernel.core and isinstance(t.source, Contraction)]
     return products[0] if products else kernel.out

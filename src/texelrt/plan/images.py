@@ -13,7 +13,7 @@ from typing import Any
 from texelrt.kernels import images, rows, scalars, scatters
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.images import Texels
-from texelrt.kernels.kernel import Capabilities, Kernel, Program, axes_in_memory, moving
+from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, axes_in_memory, moving
 from texelrt.primitives import types
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Fed, Map, Tensor
@@ -31,7 +31,7 @@ class ImageTarget(ComputeTarget):
         super().__init__(capabilities, *settings)
         self.packed, self.longest_edge = packed, longest_edge
 
-    def schedule(self, kernel: Kernel, words: str) -> list[Program]:
+    def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
         if isinstance(kernel.out.storage, Texels):
             return [images.schedule(kernel, self.capabilities).finish(f"{words}_texels")]
         return super().schedule(kernel, words)

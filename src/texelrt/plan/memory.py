@@ -12,7 +12,7 @@ ALIGNMENT = 256  # the most that Vulkan or WebGPU may ask of a binding's offset
 _SMALL = 2**20
 # With more tensors alive than this, the oldest shares with none, which keeps planning linear.
 _MOST_ALIVE = 128
-_EVERY_TENSOR: list[Tensor] = []  # stands for the companions of such a one
+_EVERY_TENSOR: list[Tensor] = []  # stands for the alive_with of such a one
 
 
 def aligned(size: int) -> int:
@@ -56,7 +56,7 @@ def side_by_side(sizes: Iterable[int], block_bytes: int) -> list[Place]:
     return places
 
 
-def companions(plan: Plan) -> dict[Tensor, list[Tensor]]:
+def alive_with(plan: Plan) -> dict[Tensor, list[Tensor]]:
     """For each computed tensor, the others that are alive at some time that it is."""
     last_use = {tensor: at for at, step in enumerate(plan.steps) for tensor in step.tensors}
     last_use |= dict.fromkeys(plan.outputs, len(plan.steps))
@@ -78,7 +78,7 @@ def companions(plan: Plan) -> dict[Tensor, list[Tensor]]:
 def arrange(
     sizes: Mapping[Tensor, int], beside: Mapping[Tensor, Sequence[Tensor]], block_bytes: int
 ) -> dict[Tensor, Place]:
-    """The largest first, each in the lowest gap that its companions leave."""
+    """The largest first, each in the lowest gap that its alive_with leave."""
     places: dict[Tensor, Place] = {}
     alone = dict.fromkeys(tensor for tensor in beside if beside[tensor] is _EVERY_TENSOR)
     for tensor in sorted((t for t in beside if t not in alone), key=lambda t: -sizes[t]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from texelrt.cache import DiskCache
 from texelrt.kernels.compute import ComputeTarget
-from texelrt.kernels.kernel import Kernel, Program, Target
+from texelrt.kernels.kernel import Dispatch, Kernel, Target
 from texelrt.plan import work
 from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import Folder
@@ -21,7 +21,7 @@ from texelrt.sizes.size import Dim, Scope
 
 @dataclass(eq=False)
 class Step:
-    program: Program
+    program: Dispatch
     kernel: Kernel
 
     @property

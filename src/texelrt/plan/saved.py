@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from texelrt.cache import DiskCache, code_digest
-from texelrt.kernels.kernel import Program, Target
+from texelrt.kernels.kernel import Dispatch, Target
 from texelrt.primitives.tensor import Tensor
 from texelrt.shader.saved import SavedShader, save
 from texelrt.sizes.size import Dim, Scope, Size
@@ -37,7 +37,7 @@ class SavedPrograms:
         state = [scope.atoms, list(scope.guards), scope.multiples]
         self._key = f"programs {code_digest()} {type(target)} {vars(target)} {state} {[*tensors]}"
 
-    def load(self) -> dict[Recipe, list[Program]]:
+    def load(self) -> dict[Recipe, list[Dispatch]]:
         entry = self._cache.get(self._key)
         if entry is None:
             return {}
@@ -65,9 +65,9 @@ class SavedPrograms:
     def _dim(self, saved: int | list[Any]) -> Dim:
         return self._size(saved) if isinstance(saved, list) else int(saved)
 
-    def _program(self, saved: dict[str, Any], tensors: Sequence[Tensor]) -> Program:
+    def _program(self, saved: dict[str, Any], tensors: Sequence[Tensor]) -> Dispatch:
         x, y = map(self._dim, saved["grid"])
-        return Program(
+        return Dispatch(
             SavedShader(saved["shader"]),
             [None if at is None else tensors[at] for at in saved["tensors"]],
             list(map(self._dim, saved["uniforms"])),
@@ -75,7 +75,7 @@ class SavedPrograms:
             saved["errors"],
         )
 
-    def save(self, programs: Mapping[Recipe, Sequence[Program]]) -> None:
+    def save(self, programs: Mapping[Recipe, Sequence[Dispatch]]) -> None:
         scope = self._scope
         added = scope.atoms[self._atoms :]
         if any(atom.source != " // ".join(f"({dim})" for dim in atom.needs) for atom in added):
@@ -93,7 +93,7 @@ def _plain(dim: Dim) -> Any:
     return list(dim.terms.items()) if isinstance(dim, Size) else int(dim)
 
 
-def _kernel(programs: Sequence[Program], tensors: Sequence[Tensor]) -> list[Any] | None:
+def _kernel(programs: Sequence[Dispatch], tensors: Sequence[Tensor]) -> list[Any] | None:
     """None for a kernel whose schedule makes tensors of its own: it is scheduled every time."""
     places: dict[Tensor | None, int | None] = {t: at for at, t in enumerate(tensors)}
     places[None] = None

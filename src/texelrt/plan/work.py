@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from texelrt.errors import UnsupportedError
-from texelrt.kernels.kernel import Capabilities, Kernel, Program
+from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel
 from texelrt.primitives.tensor import Attention
 from texelrt.primitives.walk import nodes
 from texelrt.shader.ir import Value
@@ -41,7 +41,7 @@ def dispatch_budget(capabilities: Capabilities) -> int:
     return DISPATCH_WORK * capabilities.parallelism * (4 if capabilities.matrix else 1)
 
 
-def check_passes(program: Program) -> None:
+def check_passes(program: Dispatch) -> None:
     """Refuses a shader whose loops Mesa's software drivers would silently end early."""
     if _passes(program.shader.body, program.uniforms) > _MOST_PASSES:
         raise UnsupportedError(

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from texelrt.errors import InputError, UnsupportedError
 from texelrt.primitives.types import Array
-from texelrt.runtime.session import InferenceSession
+from texelrt.session import InferenceSession
 
 
 class Exported:

@@ -9,10 +9,10 @@ import numpy as np
 
 from texelrt.backends.base import Engine, Executable, Options
 from texelrt.graph.model import Node
+from texelrt.host.nodes import Host
 from texelrt.plan.folding import Folder, array_key
 from texelrt.plan.plan import Plan, make_plan
 from texelrt.primitives.tensor import Tensor
-from texelrt.runtime.host import Host
 from texelrt.runtime.pieces import InPieces
 from texelrt.sizes.size import Scope
 

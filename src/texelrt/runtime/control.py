@@ -12,9 +12,9 @@ import numpy as np
 from texelrt.errors import InputError, ModelError, UnsupportedError
 from texelrt.graph.convert import function_graph
 from texelrt.graph.model import Graph, Node, Port
+from texelrt.host.nodes import on_host, type_proto
 from texelrt.ops.control import LOOPS
 from texelrt.primitives.compose import axis_of
-from texelrt.runtime.host import on_host, type_proto
 
 if TYPE_CHECKING:
     from texelrt.runtime.program import Program

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from texelrt.graph.model import Graph, Node
+from texelrt.host.nodes import node_reads, on_host
 from texelrt.runtime.context import Context
 from texelrt.runtime.control import is_control, run_nested
 from texelrt.runtime.feeds import Pattern
-from texelrt.runtime.host import node_reads, on_host
 from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import announce, note_hosted
 from texelrt.runtime.trace import DRAW, Tracer

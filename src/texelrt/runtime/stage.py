@@ -13,7 +13,7 @@ from texelrt.ops.control import Repeats
 from texelrt.plan.plan import Plan
 from texelrt.primitives.tensor import Fed, Known, Tensor
 from texelrt.runtime.contents import contents
-from texelrt.runtime.trace import Question, Tracer
+from texelrt.runtime.trace import NeedsValues, Tracer
 from texelrt.sizes.size import Scope, hint
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Stage:
             while self.end < count:
                 tracer.step(self.end)
                 self.end += 1
-        except Question as question:
+        except NeedsValues as question:
             self.question = question.name
             return {question.name: question.tensor}
         except UnsupportedError as error:

@@ -16,11 +16,11 @@ from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import subgraphs
 from texelrt.graph.ports import element_dtype
 from texelrt.graph.schemas import find_schema
+from texelrt.host.nodes import node_reads
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import DType, has_gpu_form
 from texelrt.runtime.context import Context
 from texelrt.runtime.control import is_control
-from texelrt.runtime.host import node_reads
 
 _MOST_NAMED = 3  # nodes of one op
 _CONTAINERS = {"seq(": "sequences", "map(": "maps", "optional(": "optional values"}

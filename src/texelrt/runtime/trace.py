@@ -12,6 +12,7 @@ import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import UnsupportedError
 from texelrt.graph.convert import function_graph
 from texelrt.graph.model import Graph, Node
+from texelrt.host.nodes import blaming, node_reads, type_proto
 from texelrt.ops.checks import check_types
 from texelrt.ops.table import OPS, Call
 from texelrt.primitives.tensor import Primitive, Tensor, constant
@@ -19,7 +20,6 @@ from texelrt.primitives.types import Array
 from texelrt.primitives.walk import reads
 from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
-from texelrt.runtime.host import blaming, node_reads, type_proto
 from texelrt.sizes.size import Scope
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 DRAW = "\0draw"  # two words: the number of the run, and a seed for the nodes that have none
 
 
-class Question(Exception):
+class NeedsValues(Exception):
     """A lowering needs the values of a tensor that only the device can compute."""
 
     def __init__(self, name: str, tensor: Tensor) -> None:
@@ -54,7 +54,7 @@ class Tracer:
         self._outer: Tracer | None = None
 
     def step(self, position: int) -> None:
-        """Lowers the program's next node. Raises Question, or UnsupportedError for the host."""
+        """Lowers the program's next node. Raises NeedsValues, or UnsupportedError for the host."""
         self._position, self._asked = position, 0
         node = self.program.nodes[position]
         for name in node_reads(node):
@@ -91,8 +91,8 @@ class Tracer:
                 node, [self.tensor(name) if name else None for name in node.inputs]
             )
             self.results.update((n, x) for n, x in zip(node.outputs, outputs, strict=False) if n)
-        except (UnsupportedError, Question) as error:
-            if isinstance(error, Question) and not constant:
+        except (UnsupportedError, NeedsValues) as error:
+            if isinstance(error, NeedsValues) and not constant:
                 raise
             inputs = {name: self._fixed(name, constant) for name in node_reads(node)}
             if any(value is None for value in inputs.values()) or not self.program.is_pure(node):
@@ -186,7 +186,7 @@ class Tracer:
             return self.feeds.contents(name, self.values[name], self.tensor(name).shape)
         array = contents(tensor, from_feeds=not from_data)
         if array is None:
-            raise Question(name, tensor)
+            raise NeedsValues(name, tensor)
         return array
 
 

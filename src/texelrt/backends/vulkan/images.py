@@ -83,14 +83,14 @@ class ImageMemory:
 class Images:
     """An image may be larger than its tensor, so that a new shape seldom needs a new one."""
 
-    def __init__(self, gpu: Gpu, plan: Plan, companions: Mapping[Tensor, Sequence[Tensor]]) -> None:
+    def __init__(self, gpu: Gpu, plan: Plan, alive_with: Mapping[Tensor, Sequence[Tensor]]) -> None:
         self._gpu = gpu
-        self.companions = {
-            t: rest for t, rest in companions.items() if isinstance(t.storage, Texels)
+        self.alive_with = {
+            t: rest for t, rest in alive_with.items() if isinstance(t.storage, Texels)
         }
-        edges = [edge for t in self.companions for edge in extents(t.shape, t.storage.packed)]
+        edges = [edge for t in self.alive_with for edge in extents(t.shape, t.storage.packed)]
         self._edges = plan.scope.function(edges)
-        self._room: list[Extent] = [(0, 0, 0)] * len(self.companions)
+        self._room: list[Extent] = [(0, 0, 0)] * len(self.alive_with)
         self.made: dict[Tensor, Image] = {}
 
     def grow(self, symbols: Sequence[int]) -> bool:
@@ -114,11 +114,11 @@ class Images:
     def arrange(self, arena: Arena[ImageMemory]) -> dict[Tensor, Place]:
         """Makes the images anew. Their places are in blocks below zero, apart from any buffer."""
         self.destroy()
-        for tensor, extent in zip(self.companions, self._room, strict=True):
+        for tensor, extent in zip(self.alive_with, self._room, strict=True):
             self.made[tensor] = Image(self._gpu, extent, tensor.storage.bits)
         unit = max((image.needs.alignment for image in self.made.values()), default=1)
         sizes = {t: -(-image.needs.size // unit) * unit for t, image in self.made.items()}
-        places = memory.arrange(sizes, self.companions, self._gpu.physical.block_bytes)
+        places = memory.arrange(sizes, self.alive_with, self._gpu.physical.block_bytes)
         arena.reserve(memory.block_sizes(places.values()))
         for tensor, place in places.items():
             self.made[tensor].bind(arena.blocks[place.block], place.offset)

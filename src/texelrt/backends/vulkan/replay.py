@@ -64,10 +64,10 @@ class Replay:
     ) -> None:
         self._plan, self._pipelines, self._shared = plan, pipelines, shared
         self._queue, self._gpu = shared.queue, shared.queue.gpu
-        companions = memory.companions(plan)
-        self._images = Images(self._gpu, plan, companions)
-        self._companions = {t: c for t, c in companions.items() if t not in self._images.companions}
-        tensors = [*plan.inputs, *self._companions]
+        alive_with = memory.alive_with(plan)
+        self._images = Images(self._gpu, plan, alive_with)
+        self._alive_with = {t: c for t, c in alive_with.items() if t not in self._images.alive_with}
+        tensors = [*plan.inputs, *self._alive_with]
         self._parameters = Parameters(plan, tensors, self._gpu.physical.capabilities.binding_bytes)
         self._room = [0] * len(tensors)
         self._pace = Pace(plan, self._gpu.physical.capabilities)
@@ -146,7 +146,7 @@ class Replay:
         """After the memory ran out, a smaller shape must not ask for as much again."""
         self._room = [0] * len(self._room)
         self._images.destroy()
-        self._images = Images(self._gpu, self._plan, self._images.companions)
+        self._images = Images(self._gpu, self._plan, self._images.alive_with)
 
     def _allocate(self) -> None:
         stats = self._shared.stats
@@ -163,7 +163,7 @@ class Replay:
     def _arrange(self) -> None:
         plan, shared, block = self._plan, self._shared, self._gpu.physical.block_bytes
         room = dict(zip(self._parameters.tensors, self._room, strict=True))
-        self._working = memory.arrange(room, self._companions, block)
+        self._working = memory.arrange(room, self._alive_with, block)
         self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
         self._outputs = memory.side_by_side((room[tensor] for tensor in plan.outputs), block)
         writable = shared.inputs if self._gpu.maps_device_memory else shared.staging

@@ -65,8 +65,8 @@ class Passes:
         self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
     ) -> None:
         self._plan, self._pipelines, self._shared, self._gpu = plan, pipelines, shared, shared.gpu
-        self._companions = memory.companions(plan)
-        tensors = [*plan.inputs, *self._companions]
+        self._alive_with = memory.alive_with(plan)
+        tensors = [*plan.inputs, *self._alive_with]
         self._parameters = Parameters(plan, tensors, self._gpu.adapter.capabilities.binding_bytes)
         self._room = [0] * len(tensors)
         self._pace = Pace(plan, self._gpu.adapter.capabilities)
@@ -163,7 +163,7 @@ class Passes:
     def _arrange(self, room: dict[Tensor, int]) -> None:
         plan, shared, block = self._plan, self._shared, self._gpu.adapter.block_bytes
         # A dispatch may not read and write one buffer, so tensors alive together share none.
-        working = memory.arrange(room, self._companions, block_bytes=0)
+        working = memory.arrange(room, self._alive_with, block_bytes=0)
         self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
         sizes = [room[tensor] for tensor in plan.outputs] + [ALIGNMENT * len(self._checked)]
         self._outputs = memory.side_by_side(sizes, block)

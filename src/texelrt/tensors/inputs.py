@@ -11,12 +11,12 @@ from texelrt import limits
 from texelrt.errors import InputError
 from texelrt.flags import suggest
 from texelrt.graph.model import Graph, Port
-from texelrt.runtime.host import on_host
-from texelrt.runtime.tensor import Place, Tensor, unwrap
+from texelrt.host.nodes import on_host
+from texelrt.tensors.tensor import Placement, Tensor, unwrap
 
 
 class Inputs:
-    def __init__(self, graph: Graph, place: Place) -> None:
+    def __init__(self, graph: Graph, place: Placement) -> None:
         self._place = place
         self._required = {port.name for port in graph.inputs}
         self._ports = {port.name: port for port in graph.inputs + graph.optional_inputs}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from texelrt.backends.buffers import weight_key
 from texelrt.plan.plan import Step
 from texelrt.runtime.control import is_control
-from texelrt.runtime.session import InferenceSession
 from texelrt.runtime.stage import Stage
 from texelrt.shader import spirv
+
+if TYPE_CHECKING:
+    from texelrt.session import InferenceSession
 
 _SUFFIXES = {"vulkan": "txt", "webgpu": "wgsl", "gl": "frag"}
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from texelrt.backends.base import Device
 from texelrt.cache import DiskCache
+from texelrt.diagnose.profile import time_stage
 from texelrt.errors import UnsupportedError
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.runtime.context import Context
-from texelrt.runtime.profile import time_stage
 from texelrt.runtime.stage import Stage
 
 Watcher = Callable[[Stage, list[int], Mapping[str, Any]], None]

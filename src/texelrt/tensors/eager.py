@@ -15,14 +15,14 @@ from texelrt.backends.base import Options, Stats
 from texelrt.errors import InputError
 from texelrt.graph.convert import node_proto
 from texelrt.graph.model import Graph, Node, Port
-from texelrt.graph.reader import Reader, Scope
+from texelrt.graph.reader import Namespace, Reader
 from texelrt.graph.tensors import Tensors
+from texelrt.host.forward import forward, may_forward
+from texelrt.host.nodes import Host
 from texelrt.primitives.types import Array
 from texelrt.runtime.context import Context
-from texelrt.runtime.forward import forward, may_forward
-from texelrt.runtime.host import Host
 from texelrt.runtime.program import Program
-from texelrt.runtime.tensor import Place, Tensor, unwrap, wrap
+from texelrt.tensors.tensor import Placement, Tensor, unwrap, wrap
 
 OPSET = 25  # fixed, so that a newer onnx does not change what a call means
 _MOST_WORKSPACES = 4
@@ -31,7 +31,7 @@ _MOST_PROGRAMS = 256
 _NONE: frozenset[str] = frozenset()
 
 stats = Stats()
-_workspaces: dict[Place, Workspace] = {}
+_workspaces: dict[Placement, Workspace] = {}
 _lock = threading.RLock()
 
 
@@ -43,7 +43,7 @@ class Operator:
 
 
 class Workspace:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Placement) -> None:
         device, self._strict = place.device, place.strict
         self.plans = 0
         self._options = Options(place.flags, place.half, stats)
@@ -88,7 +88,7 @@ class Workspace:
 
 
 def run(
-    place: Place,
+    place: Placement,
     operator: Operator,
     operands: Sequence[Tensor | Array | None],
     attributes: Mapping[str, Any],
@@ -104,7 +104,7 @@ def run(
     return [wrap(x.copy() if isinstance(x, np.ndarray) else x, place) for x in results]
 
 
-def upload(array: Array, place: Place) -> Any:
+def upload(array: Array, place: Placement) -> Any:
     """The array as the device's result. It comes with another shape, so a kernel must write it."""
     other = array[None] if array.ndim == 1 else array.reshape(-1)
     with _lock:
@@ -118,7 +118,7 @@ def release() -> None:
             _workspaces.popitem()[1].close()
 
 
-def _workspace(place: Place) -> Workspace:
+def _workspace(place: Placement) -> Workspace:
     known = _workspaces.pop(place, None)
     workspace = _workspaces[place] = known or Workspace(place)
     if len(_workspaces) > _MOST_WORKSPACES:
@@ -146,5 +146,5 @@ def _graph(
         raise InputError(f"{operator.op_type} cannot take these attributes: {error}") from None
     fed, made = ([Port(n, "", None, None) for n in names if n] for names in (inputs, results))
     graph = Graph([], fed, made, {})
-    Reader(Tensors()).add_nodes(graph, [proto], Scope({operator.domain: operator.opset}))
+    Reader(Tensors()).add_nodes(graph, [proto], Namespace({operator.domain: operator.opset}))
     return graph

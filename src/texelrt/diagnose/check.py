@@ -17,11 +17,11 @@ import texelrt
 from texelrt.backends.base import Device
 from texelrt.errors import TexelError
 from texelrt.graph.model import Node
+from texelrt.host.nodes import node_reads, on_host
 from texelrt.kernels.kernel import axes_in_memory
-from texelrt.plan.spying import spy_on
+from texelrt.plan.exposing import exposing
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
-from texelrt.runtime.host import node_reads, on_host
 from texelrt.runtime.pieces import InPieces
 from texelrt.runtime.program import Program
 from texelrt.runtime.stage import Stage
@@ -148,13 +148,13 @@ class _StageCheck:
             totals = np.cumsum([hint(other.size) for other in self._waiting])
             count = max(1, int(np.searchsorted(totals, _ELEMENTS_AT_ONCE)))
             group, self._waiting = self._waiting[:count], self._waiting[count:]
-            self._fetched |= zip(group, self._spy(group, values), strict=True)
+            self._fetched |= zip(group, self._read_back(group, values), strict=True)
         return self._fetched.pop(tensor, None)
 
-    def _spy(self, tensors: list[Tensor], values: Mapping[str, Any]) -> list[Array]:
+    def _read_back(self, tensors: list[Tensor], values: Mapping[str, Any]) -> list[Array]:
         engine, stage = self._program.context.engine, self._stage
         assert engine is not None and stage.plan is not None
-        plan = spy_on(stage.plan, tensors, engine.target)
+        plan = exposing(stage.plan, tensors, engine.target)
         with contextlib.closing(InPieces(engine.load(plan), plan, plan.outputs)) as executable:
             arrays = executable.run(self._symbols, stage.feeds(values), [False] * len(tensors))
         return [

@@ -13,11 +13,11 @@ import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import InputError, ModelError, UnsupportedError
 from texelrt.graph.convert import node_proto
 from texelrt.graph.model import Node
+from texelrt.host.interpret import Interpreter
+from texelrt.host.reference_faults import OWN, is_faulty
+from texelrt.host.result_limits import ResultLimits
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import DType, has_gpu_form
-from texelrt.runtime.foresight import Foresight
-from texelrt.runtime.interpret import Interpreter
-from texelrt.runtime.reference_faults import OWN, is_faulty
 
 
 def node_reads(node: Node) -> list[str]:
@@ -52,7 +52,7 @@ def blaming(node: Node) -> Iterator[None]:
 class Host:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = opsets
-        self._foresight = Foresight()
+        self._limits = ResultLimits()
         self._evaluators: dict[Node, Any] = {}
 
     def can_run(self, node: Node) -> bool:
@@ -82,7 +82,7 @@ class Host:
         return self._evaluators[node]
 
     def run(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
-        self._foresight.check(node, values)
+        self._limits.check(node, values)
         inputs = [values[name] if name else None for name in node.inputs]
         if not node.domain and node.op_type in OWN:
             return {node.outputs[0]: OWN[node.op_type](*inputs)}

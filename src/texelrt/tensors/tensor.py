@@ -16,13 +16,12 @@ from texelrt.backends import HOST
 from texelrt.backends.base import Data, Device
 from texelrt.errors import InputError
 from texelrt.flags import Flags
+from texelrt.host.forward import TINY
 from texelrt.primitives.types import Array, DType, has_gpu_form
-
-TINY = 128  # an array with fewer elements is not worth a place on the device
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """A device, and how to compute on it."""
 
     device: Device
@@ -69,7 +68,7 @@ class Tensor:
 
     # One attribute holds the data with its place, so that a move is safe among threads.
     __slots__ = ("__weakref__", "_held")
-    _held: tuple[Data, Place | None]
+    _held: tuple[Data, Placement | None]
 
     __array_priority__ = 100  # `array + tensor` is ours to compute
 
@@ -197,14 +196,14 @@ def host_copy(values: Any, dtype: Any = None) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def wrap(data: Data, place: Place) -> Tensor:
+def wrap(data: Data, place: Placement) -> Tensor:
     """Takes over an engine's result."""
     tensor = Tensor.__new__(Tensor)
     tensor._held = data, None if isinstance(data, np.ndarray) else place
     return tensor
 
 
-def unwrap(tensor: Tensor, place: Place) -> Data:
+def unwrap(tensor: Tensor, place: Placement) -> Data:
     """What an engine at `place` can read. From another place, it is copied through the host."""
     data, found = tensor._held
     if found is place:
@@ -212,6 +211,6 @@ def unwrap(tensor: Tensor, place: Place) -> Data:
     if not isinstance(data, np.ndarray):
         return data if found and found.key == place.key else data.numpy()
     if data.size >= TINY and place.device is not HOST and has_gpu_form(data.dtype):
-        data = import_module("texelrt.runtime.eager").upload(data, place)
+        data = import_module("texelrt.tensors.eager").upload(data, place)
         tensor._held = data, place
     return data

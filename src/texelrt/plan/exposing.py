@@ -11,7 +11,7 @@ from texelrt.primitives.tensor import Map, Tensor
 from texelrt.sizes.index import Index, Var
 
 
-def spy_on(plan: Plan, tensors: Sequence[Tensor], target: Target) -> Plan:
+def exposing(plan: Plan, tensors: Sequence[Tensor], target: Target) -> Plan:
     """Its outputs are copies of `tensors`, with their axes in the order of their memory."""
     copies = {tensor: _copy(tensor, target) for tensor in tensors}
     last = {step.kernel.out: at for at, step in enumerate(plan.steps)}

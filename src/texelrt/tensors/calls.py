@@ -16,8 +16,8 @@ from texelrt.errors import InputError
 from texelrt.graph.schemas import find_schema
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import Array, DType
-from texelrt.runtime.eager import OPSET, Operator
-from texelrt.runtime.tensor import Tensor, host_copy
+from texelrt.tensors.eager import OPSET, Operator
+from texelrt.tensors.tensor import Tensor, host_copy
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z][A-Z])(?=[A-Z][a-z])")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from texelrt.errors import TexelError
 from texelrt.graph.model import Graph
-from texelrt.runtime.context import Context
-from texelrt.runtime.program import Program
-from texelrt.runtime.tensor import TINY
 
+if TYPE_CHECKING:
+    from texelrt.runtime.context import Context
+    from texelrt.runtime.program import Program
+
+TINY = 128  # an array with fewer elements is not worth a place on the device
 _MOST_NODES = 8
 # The reference gives these the meaning that the GPU does in every opset, and none of them can make
 # a huge result of tiny operands.

@@ -17,21 +17,22 @@ from texelrt import backends
 from texelrt import flags as flag_table
 from texelrt.backends import forks
 from texelrt.backends.base import Device, Options, Stats
+from texelrt.diagnose import tuning
+from texelrt.diagnose.check import Report, check_program
+from texelrt.diagnose.profile import Profile, time_stage
 from texelrt.errors import DeviceError, InputError, OptionError, TexelError
 from texelrt.graph.load import Source, load_model
 from texelrt.graph.model import Graph, Model, Port
 from texelrt.graph.rewrite import rewrite
-from texelrt.runtime import tuning, warmup
-from texelrt.runtime.check import Report, check_program
+from texelrt.host.forward import forward, may_forward
+from texelrt.host.nodes import Host
+from texelrt.runtime import warmup
 from texelrt.runtime.context import Context
-from texelrt.runtime.forward import forward, may_forward
-from texelrt.runtime.host import Host
-from texelrt.runtime.inputs import Inputs
-from texelrt.runtime.profile import Profile, time_stage
 from texelrt.runtime.program import Program
 from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import check_support
-from texelrt.runtime.tensor import Place, Tensor, wrap
+from texelrt.tensors.inputs import Inputs
+from texelrt.tensors.tensor import Placement, Tensor, wrap
 
 _MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
 
@@ -73,7 +74,7 @@ class InferenceSession:
             module = backends.backend_module(self._device.backend)
             self._context.engine = module.open_engine(self._device, options)
             tuning.load_winners(self._context, self._device)
-        self._place = Place(self._device, options.flags, strict=strict)
+        self._place = Placement(self._device, options.flags, strict=strict)
         self._inputs, self._listing = Inputs(self._graph, self._place), options.listing
         self._tiny = may_forward(self._graph, self._context)
         self._for_host: tuple[object, frozenset[str]] = None, frozenset()
@@ -300,7 +301,7 @@ def node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
 
 
-def _kept(result: Any, place: Place) -> Any:
+def _kept(result: Any, place: Placement) -> Any:
     """An output as a tensor. One that needed no device is on the host; a sequence stays a list."""
     if hasattr(result, "storage"):
         return wrap(result, place)

@@ -21,7 +21,7 @@ _SIZED_BY_VALUES = frozenset(
 _MOST_VALUES = 64
 
 
-class Foresight:
+class ResultLimits:
     def __init__(self) -> None:
         self._passed: dict[Node, Hashable] = {}
 

@@ -1,0 +1,1 @@
+"""Arrays that stay on a device, and the ops on them."""
