@@ -6,9 +6,10 @@ two invocations may share a word of shared memory only across a barrier.
 
 import numpy as np
 
-from texelrt.backends.buffers import Parameters, failure, write_array, write_weights
+from texelrt.backends.buffers import Parameters, write_array, write_weights
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.plan import memory as placing
+from texelrt.plan.status import failure
 from texelrt.primitives import scalar
 from texelrt.primitives.types import NUMPY
 from texelrt.shader.ir import width

@@ -17,9 +17,8 @@ from texelrt.plan.folding import array_key
 from texelrt.plan.memory import aligned, grown
 from texelrt.plan.plan import Plan, Step
 from texelrt.primitives import types
-from texelrt.primitives.tensor import Primitive, Tensor
+from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array, DType
-from texelrt.primitives.walk import nodes
 from texelrt.sizes.size import Dim, hint
 
 _PIECE = 2**19  # elements that one thread packs at a time
@@ -156,15 +155,3 @@ class Parameters:
 def fixed_grid(step: Step) -> tuple[int, int] | None:
     x, y = step.program.grid
     return (hint(x), hint(y)) if isinstance(x, int) and isinstance(y, int) else None
-
-
-def failure(steps: Sequence[Step], codes: Sequence[int]) -> InputError:
-    """The error for the first `require` that failed, given each step's status word."""
-    step, code = next(pair for pair in zip(steps, codes, strict=True) if pair[1])
-    checking = [t.origin.label for t in step.kernel.fused if t.origin and _checks(t)]
-    return InputError(f"{step.program.errors[code - 1]}, in {' or '.join(checking or step.nodes)}")
-
-
-def _checks(tensor: Tensor) -> bool:
-    source = tensor.source
-    return isinstance(source, Primitive) and any(e.op == "require" for e in nodes(source.exprs))

@@ -12,6 +12,7 @@ from texelrt.graph.model import Node
 from texelrt.host.nodes import Host
 from texelrt.plan.folding import Folder, array_key
 from texelrt.plan.plan import Plan, make_plan
+from texelrt.plan.status import Overflow
 from texelrt.primitives.tensor import Tensor
 from texelrt.runtime.pieces import InPieces
 from texelrt.sizes.size import Scope
@@ -25,6 +26,7 @@ class Context:
         self.fuses = True
         self.announced: set[Node] = set()  # the nodes that the user was told run on the host
         self.unannounced: dict[Node, str] = {}  # those that this run found, with the reasons
+        self.overflowed: list[str] = []  # the nodes that the user has yet to be told of
         self._folder = Folder()
         self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
 
@@ -35,6 +37,12 @@ class Context:
         self.stats.plans_built += 1
         executable = self.engine.load(plan)
         return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
+
+    def widen(self, overflow: Overflow) -> None:
+        raise overflow
+
+    def warn_of_overflow(self) -> None:
+        self.overflowed = []
 
     def fold(self, node: Node, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs a node on constants, once, so that every plan gets the same arrays."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from texelrt.graph.model import Graph, Node
 from texelrt.host.nodes import node_reads, on_host
+from texelrt.plan.status import Overflow
 from texelrt.runtime.context import Context
 from texelrt.runtime.control import is_control, run_nested
 from texelrt.runtime.feeds import Pattern
@@ -141,9 +142,16 @@ class Program:
         start, answer = 0, None
         while True:
             stage, symbols = self.stage(start, answer, values)
-            if self._watch:
-                self._watch(stage, symbols, values)
-            stage.run(symbols, values, for_host)
+            try:
+                if self._watch:
+                    self._watch(stage, symbols, values)
+                stage.run(symbols, values, for_host)
+            except Overflow as overflow:
+                # A stage changes none of its inputs, so it can be planned and run again.
+                self.context.widen(overflow)
+                self._stages[start, answer].remove(stage)
+                stage.close()
+                continue
             if stage.end == len(self.nodes):
                 break
             end, answer = stage.end, stage.question
@@ -157,6 +165,8 @@ class Program:
             start = end
         if self.context.unannounced and self.outer is None:
             announce(self.context)
+        if self.context.overflowed and self.outer is None:
+            self.context.warn_of_overflow()
         return [on_host(values[n]) if n in for_host else values[n] for n in self.outputs]
 
     def stage(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from texelrt.backends.base import Data, Stats
-from texelrt.backends.buffers import Parameters, failure
+from texelrt.backends.buffers import Parameters
 from texelrt.backends.faults import explained
 from texelrt.backends.gl import packing
 from texelrt.backends.gl.api import ffi
@@ -20,6 +20,7 @@ from texelrt.backends.gl.textures import TEXTURE_2D, GlArray, Grid, Pool, Textur
 from texelrt.backends.pace import Pace
 from texelrt.errors import DeviceError
 from texelrt.plan.plan import Plan
+from texelrt.plan.status import failure
 from texelrt.primitives.tensor import Known, Tensor
 
 _ANY_SAMPLES_PASSED, _TIME_ELAPSED, _QUERY_RESULT = 0x8C2F, 0x88BF, 0x8866

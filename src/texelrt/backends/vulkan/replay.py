@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from texelrt.backends.base import Data, Stats
-from texelrt.backends.buffers import Numbers, Parameters, failure, fixed_grid, write_array
+from texelrt.backends.buffers import Numbers, Parameters, fixed_grid, write_array
 from texelrt.backends.memory import Arena, BufferArray, Pool, reserve_all
 from texelrt.backends.pace import Pace
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
@@ -21,6 +21,7 @@ from texelrt.errors import DeviceError
 from texelrt.plan import memory
 from texelrt.plan.memory import ALIGNMENT, Place
 from texelrt.plan.plan import Plan
+from texelrt.plan.status import failure
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from texelrt.backends.base import Data, Stats
-from texelrt.backends.buffers import Parameters, failure, write_array
+from texelrt.backends.buffers import Parameters, write_array
 from texelrt.backends.memory import Arena, BufferArray, Pool, reserve_all
 from texelrt.backends.pace import Pace
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new
@@ -24,6 +24,7 @@ from texelrt.errors import DeviceError
 from texelrt.plan import memory
 from texelrt.plan.memory import ALIGNMENT, Place
 from texelrt.plan.plan import Plan
+from texelrt.plan.status import failure
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 
