@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from texelrt import backends, flags, session
 from texelrt.errors import InputError, ModelError, TexelError, UnsupportedError
+from texelrt.runtime.session import is_half
 
 __all__ = ["install", "uninstall"]
 
@@ -210,7 +211,7 @@ def install(
     If onnxruntime is installed, its other parts stay. If not, a stand-in takes its name.
     """
     flags.resolve(**flag_values)
-    session.is_half(precision)
+    is_half(precision)
     uninstall()
     _options.update(flag_values, backend=backend, device=device, precision=precision, strict=strict)
     try:

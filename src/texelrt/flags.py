@@ -131,6 +131,9 @@ class Flags:
     auto_squarify_narrow_texture: bool = _flag(
         False, _boolean, "GL: max_size_for_narrow_texture defaults to half of max_texture_size"
     )
+    self_check: bool = _flag(
+        True, _boolean, "Check a new device's fast paths against known answers before using them"
+    )
     disable: frozenset[str] = _flag(
         frozenset(), _features, f"Device features to leave unused: {', '.join(FEATURES)}"
     )

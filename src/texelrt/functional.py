@@ -16,7 +16,7 @@ from typing import Any
 from texelrt import flags
 from texelrt.backends import HOST
 from texelrt.backends.base import Device, Stats
-from texelrt.session import chosen_device, is_half
+from texelrt.runtime.session import chosen_device, is_half
 from texelrt.tensors import calls, eager
 from texelrt.tensors.tensor import Placement, Tensor
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from texelrt.backends.base import Device
-from texelrt.cache import DiskCache
 from texelrt.diagnose.profile import time_stage
 from texelrt.errors import UnsupportedError
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.runtime.context import Context
 from texelrt.runtime.stage import Stage
+from texelrt.runtime.winners import saved_winners, winners_key
 
 Watcher = Callable[[Stage, list[int], Mapping[str, Any]], None]
 
@@ -28,19 +28,6 @@ class Tuning:
     default_seconds: float
     tuned_seconds: float
     kernels_changed: int
-
-
-def _key(device: Device, target: ComputeTarget) -> str:
-    return f"tuning {device.backend} {device.name} {device.driver} {target.capabilities}"
-
-
-def _saved(cache: DiskCache, key: str) -> dict[str, str]:
-    return dict(json.loads(cache.get(key) or "{}"))
-
-
-def load_winners(context: Context, device: Device) -> None:
-    if context.engine and isinstance(target := context.engine.target, ComputeTarget):
-        target.winners = _saved(context.options.cache, _key(device, target))
 
 
 def tune(
@@ -72,8 +59,10 @@ def tune(
         for kernel, tried in times.items()
         if min(tried.values()) < _NOISE * defaults[kernel] and kernel
     }
-    cache, key = context.options.cache, _key(device, target)
-    others = {k: v for k, v in (target.winners | _saved(cache, key)).items() if k not in times}
+    cache, key = context.options.cache, winners_key(device, target)
+    others = {
+        k: v for k, v in (target.winners | saved_winners(cache, key)).items() if k not in times
+    }
     target.winners = others | winners
     cache.put(key, json.dumps(target.winners).encode())
     return Tuning(sum(defaults.values()), sum(measure().values()), len(winners))

@@ -1,0 +1,178 @@
+"""A graph on a device: what `InferenceSession` and traced functions have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from texelrt import backends
+from texelrt.backends import forks
+from texelrt.backends.base import Device, Options
+from texelrt.errors import DeviceError, InputError, OptionError, TexelError
+from texelrt.flags import suggest
+from texelrt.graph.model import Graph
+from texelrt.host.forward import forward, may_forward
+from texelrt.host.nodes import Host
+from texelrt.runtime.context import Context
+from texelrt.runtime.program import Program, Watch
+from texelrt.runtime.support import check_support
+from texelrt.runtime.winners import load_winners
+
+_MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
+
+
+class Runner:
+    """Runs a graph on checked values: NumPy's arrays, or the device's. Threads take turns."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        opsets: dict[str, int],
+        device: Device,
+        options: Options,
+        strict: bool,
+    ) -> None:
+        self.graph, self.device, self._listing = graph, device, options.listing
+        self.outputs = tuple(port.name for port in graph.outputs)
+        self.context = Context(None, options, strict, Host(opsets))
+        check_support(graph, self.context, device.backend != "host")
+        if device.backend != "host":
+            module = backends.backend_module(device.backend)
+            self.context.engine = module.open_engine(device, options)
+            load_winners(self.context, device)
+        self._tiny = may_forward(graph, self.context)
+        self._for_host: tuple[object, frozenset[str]] = None, frozenset()
+        self._programs: dict[tuple[Any, ...], Program] = {}
+        self.lock: contextlib.AbstractContextManager[Any] = threading.RLock()
+        self._closer = weakref.finalize(self, _close, self.context, self._programs)
+        self._closer.atexit = False  # drivers may be gone by then, and the system frees it all
+        if self.context.engine:
+            forks.on_fork(self, Runner._disown)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        values: dict[str, Any],
+        on_device: bool | Collection[str] = False,
+    ) -> list[Any]:
+        """The named outputs, or all for None. Those in `on_device` may stay on the device.
+
+        It takes `values` over. A result on the host may be a constant, an input or a view of one.
+        """
+        with self.lock:
+            program = self.program(output_names, values)
+            for_host = self._wanted_on_host(on_device) if on_device else program.output_set
+            forwarded = forward(program, values) if self._tiny and not on_device else None
+            try:
+                results = forwarded or program.run(values, for_host)
+            except KeyboardInterrupt:
+                program.close()  # it may have stopped anywhere, so its plans are made again
+                raise
+            if self._listing.unmatched:
+                self._listing.hint()
+        return results
+
+    def compile(self, values: dict[str, Any]) -> None:
+        """Plans and compiles the first stage for values like these, and runs nothing."""
+        with self.lock:
+            program = self.program(None, values)
+            if self.context.engine:
+                program.stage(0, None, values)
+
+    def watch(self, values: dict[str, Any], watch: Watch) -> None:
+        """Runs, and shows each stage to `watch` first."""
+        with self.lock:
+            program = self.program(None, values)
+            program.run(values, program.output_set, watch)
+
+    def program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
+        if not self._closer.alive:
+            raise TexelError("the session is closed")
+        stats = self.context.stats
+        stats.dispatches = stats.host_nodes = 0
+        names = self.outputs if output_names is None else self.chosen(output_names)
+        key = (names, frozenset(values) if self.graph.optional_inputs else None)
+        if key not in self._programs:
+            self._check_outputs(names)
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.pop(next(iter(self._programs))).close()
+            self._programs[key] = Program(self.context, self.graph, set(values), names)
+        return self._programs[key]
+
+    def chosen(self, given: object) -> tuple[str, ...]:
+        """The outputs that a caller's list stands for. None, or an empty one, stands for all."""
+        if given is None:
+            return self.outputs
+        if isinstance(given, str):
+            raise InputError(f"the output names are a list or None; write [{given!r}]")
+        names: tuple[Any, ...] = tuple(given) if isinstance(given, Iterable) else (None,)
+        if not all(isinstance(name, str) for name in names):
+            raise InputError(f"the output names are a list of strings or None, not {given!r}")
+        return names or self.outputs
+
+    def forget_plans(self) -> None:
+        with self.lock:
+            _drop(self._programs)
+
+    def close(self) -> None:
+        """Gives the device's memory back. Dropping the runner does the same."""
+        if self._closer.alive:
+            with self.lock:
+                self._closer()
+
+    def _wanted_on_host(self, on_device: bool | Collection[str]) -> frozenset[str]:
+        """The same object for the same request, by which stages know that nothing changed."""
+        if isinstance(on_device, str) or not isinstance(on_device, bool | Collection):
+            raise InputError(f"on_device is True or a list of output names, not {on_device!r}")
+        names = self.outputs if isinstance(on_device, bool) else tuple(on_device)
+        if names != self._for_host[0]:
+            self._check_outputs(names)
+            self._for_host = names, frozenset(self.outputs).difference(names)
+        return self._for_host[1]
+
+    def _check_outputs(self, names: Sequence[str]) -> None:
+        known = set(self.outputs)
+        for name in names:
+            if not isinstance(name, str) or name not in known:
+                cure = suggest(str(name), self.outputs)
+                raise InputError(f"the model has no output {name!r}; {cure}")
+
+    def _disown(self) -> None:
+        self.lock = forks.Refusal()
+        self._closer.detach()
+
+
+def is_half(precision: str) -> bool:
+    if precision not in ("f32", "f16"):
+        cure = suggest(str(precision), ("f32", "f16"))
+        raise OptionError(f"there is no precision {precision!r}; {cure}")
+    return precision == "f16"
+
+
+def chosen_device(backend: str, wanted: int | str | None, strict: bool) -> Device:
+    device = backends.choose_device(backend, wanted)
+    if device.backend == "host" and backend == "auto":
+        reasons = "; ".join(
+            f"{n}: {why}" for n, why in backends.survey().items() if isinstance(why, str)
+        )
+        if strict:
+            raise DeviceError(f"there is no GPU, and strict forbids the host; {reasons}")
+        warnings.warn(f"there is no GPU, so the model runs on the host; {reasons}", stacklevel=3)
+    elif device.backend == "host" and strict:
+        raise OptionError("strict forbids the host back end")
+    return device
+
+
+def _drop(programs: dict[tuple[Any, ...], Program]) -> None:
+    while programs:
+        programs.popitem()[1].close()
+
+
+def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:
+    _drop(programs)
+    if context.engine:
+        context.engine.close()
