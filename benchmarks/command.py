@@ -25,7 +25,6 @@ PACKAGES = [
     "ncnn",
     "pnnx",
     "torch",
-    "torchvision",
     "transformers",
 ]
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from benchmarks import vision
 from benchmarks.workloads import VOCABULARY, images
 
 
@@ -31,29 +32,17 @@ class MeanPooled(nn.Module):
 
 
 def mobilenetv2() -> nn.Module:
-    from torchvision.models import mobilenet_v2
-
-    network: nn.Module = mobilenet_v2()
-    blocks: list[Any] = [m for m in network.modules() if getattr(m, "use_res_connect", False)]
-    _seed_convolutional(network, branch_ends=[block.conv[-1] for block in blocks])
-    return network
+    return _seed_convolutional(vision.mobilenetv2())
 
 
 def resnet50() -> nn.Module:
-    from torchvision.models import resnet50
-
-    network: nn.Module = resnet50()
-    ends = [module for name, module in network.named_modules() if name.endswith("bn3")]
-    _seed_convolutional(network, branch_ends=ends)
-    return network
+    return _seed_convolutional(vision.resnet50())
 
 
 def vit() -> nn.Module:
-    from torchvision.models import vit_b_16
-
     # Every parameter is overwritten, so the slow default initialisation is skipped.
     with torch.device("meta"):
-        network: nn.Module = vit_b_16()
+        network = vision.VisionTransformer()
     _seed_transformer(network.to_empty(device="cpu"))
     return network
 
@@ -83,7 +72,8 @@ def make(name: str) -> nn.Module:
         return BUILDERS[name]().eval().requires_grad_(False)
 
 
-def _seed_convolutional(network: nn.Module, branch_ends: list[nn.Module]) -> None:
+def _seed_convolutional(network: nn.Module) -> nn.Module:
+    branch_ends = [m.branch[-1] for m in network.modules() if isinstance(m, vision.Residual)]
     for module in network.modules():
         if isinstance(module, nn.Linear):
             module.weight.normal_(0, module.in_features**-0.5)
@@ -97,6 +87,7 @@ def _seed_convolutional(network: nn.Module, branch_ends: list[nn.Module]) -> Non
             module.momentum = 1.0
     # With a momentum of one, a single pass sets each batch norm's statistics.
     network.train()(torch.from_numpy(images(np.random.default_rng(0), 8)))
+    return network
 
 
 def _seed_transformer(network: nn.Module) -> None:
@@ -109,5 +100,5 @@ def _seed_transformer(network: nn.Module) -> None:
             parameter.normal_(0, 1.0 if "word" in name else 0.3)
         else:
             # Small residual branches keep the tokens from collapsing to one vector.
-            ends_branch = any(part in name for part in ("out_proj", "mlp.3", "output.dense"))
+            ends_branch = any(part in name for part in ("out_proj", "narrow", "output.dense"))
             parameter.normal_(0, (0.5 if ends_branch else 1.0) * parameter[0].numel() ** -0.5)
