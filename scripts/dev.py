@@ -117,6 +117,8 @@ def set_up_shader_tools():
         apt_install(
             "shader validators", ["spirv-tools", "glslang-tools", "vulkan-validationlayers"]
         )
+    if not shutil.which("spirv-cross", path=env["PATH"]):
+        apt_install("shader translator", ["spirv-cross"])
     return env
 
 
@@ -134,6 +136,9 @@ def test(arguments):
         set_up_drivers()
         env = set_up_shader_tools()
     env["PATH"] = f"{BIN}{os.pathsep}{env['PATH']}"
+    # Tests start many processes, and one that finds no bytecode compiles PyTorch's source again.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    env.setdefault("PYTHONPYCACHEPREFIX", str(VENV / "bytecode"))
     lint = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
     workers = ["-n", "2", "--dist", "worksteal"]
     failed = []

@@ -1,4 +1,5 @@
 import os
+import zlib
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before onnxruntime is first imported
 
@@ -7,7 +8,45 @@ from glsl_tools import GLSLANG, complaints
 from gpu_tools import CONFIGS
 from spirv_tools import Checker
 
+from texelrt.backends import choose_device
 from texelrt.shader import glsl, spirv
+
+# Most of the quick suite's time is LLVM compiling for Mesa's software drivers, and these halve it.
+# Mesa's own passes, which regroup arithmetic as a GPU's driver does, stay on.
+QUICK_LLVM = {"GALLIVM_PERF": "nopt", "LP_NATIVE_VECTOR_WIDTH": "128"}
+LAYOUTS = [name for name, options in CONFIGS.items() if name != options["backend"]]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--matrix-units", action="store_true", help="require Vulkan's cooperative matrices"
+    )
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "not models":
+        for name, value in QUICK_LLVM.items():
+            os.environ.setdefault(name, value)
+    if config.option.matrix_units:
+        os.environ["LP_NATIVE_VECTOR_WIDTH"] = "256"  # lavapipe has matrices at no other width
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A case runs on each back end and in one of the other layouts. The slow suite has the rest."""
+    for item in items:
+        layout = item.callspec.params.get("config") if hasattr(item, "callspec") else None
+        if layout in LAYOUTS:
+            turn = zlib.crc32(item.name.replace(layout, "").encode()) % len(LAYOUTS)
+            if layout != LAYOUTS[turn]:
+                item.add_marker(pytest.mark.models)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def required_matrix_units(pytestconfig):
+    if pytestconfig.option.matrix_units:
+        device = choose_device("vulkan", None)
+        assert "cooperative_matrix" in device.features, f"{device.name} has no matrix units"
 
 
 @pytest.fixture(params=CONFIGS)

@@ -1,5 +1,7 @@
 """ONNX's node tests. Each passes, or has just the outcome that node_cases/ lists for it."""
 
+import re
+
 import node_suite
 import numpy as np
 import onnx
@@ -28,12 +30,25 @@ def test_strict(backend, part):
     assert_as_listed(list(node_suite.cases())[part::PARTS], backend, strict=True)
 
 
+@pytest.mark.matrix_units
+def test_products_of_halves():
+    def multiplies_halves(case):
+        halves = (
+            x.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for x in case.model.graph.input
+        )
+        return any(halves) and re.search("attention|matmul|gemm|conv", case.name)
+
+    names = [name for name, case in node_suite.cases().items() if multiplies_halves(case)]
+    assert names
+    assert_as_listed(names, "vulkan", strict=True)
+
+
 @pytest.mark.parametrize("part", range(4))
 def test_the_rest_with_the_host(part):
     assert_as_listed(list(node_suite.listed(strict=True))[part::4], "vulkan", strict=False)
 
 
-@pytest.mark.parametrize(("strict", "least"), [(True, 1670), (False, 2100)])
+@pytest.mark.parametrize(("strict", "least"), [(True, 1999), (False, 2217)])
 def test_enough_pass(strict, least):
     cases, listed = node_suite.cases(), node_suite.listed(strict)
     assert listed.keys() <= cases.keys()

@@ -84,6 +84,7 @@ def test_what_outgrows_an_image_gets_another_packing_or_a_buffer(made):
 
 
 @pytest.mark.parametrize("packed_dim", ["auto", *PACKED_DIMS])
+@pytest.mark.matrix_units
 @pytest.mark.parametrize(("precision", "limit"), [("f32", 1e-4), ("f16", 1e-2)])
 def test_models(packed_dim, precision, limit, made):
     options = {"storage": "texture", "packed_dim": packed_dim, "precision": precision}

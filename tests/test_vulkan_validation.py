@@ -66,7 +66,9 @@ def without_barriers():
         session.run(None, {"x": floats(2, 3, 6, 6)})
 
 
-@pytest.mark.parametrize("name", ["vulkan", "texture-channels"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("vulkan", marks=pytest.mark.matrix_units), "texture-channels"]
+)
 def test_the_validation_layer_is_silent(name, tmp_path):
     assert under_the_layer(everything, CONFIGS[name], str(tmp_path)) == ""
 

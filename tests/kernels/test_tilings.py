@@ -10,6 +10,8 @@ from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.products import Tiling
 from texelrt.kernels.sums import Split, Units
 
+pytestmark = pytest.mark.matrix_units
+
 LIMITS = {"f32": 1e-5, "f16": 2e-3}
 
 

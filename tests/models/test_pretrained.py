@@ -9,7 +9,6 @@ from huggingface_hub import hf_hub_download
 from benchmarks.workloads import images, pad
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
-LIMITS = [("f32", 1e-4), ("f16", 1e-2)]
 
 
 def sentences():
@@ -28,7 +27,10 @@ def errors(path, runs, **options):
         return found, session.stats
 
 
-@pytest.mark.parametrize(("precision", "limit"), LIMITS)
+@pytest.mark.parametrize(
+    ("precision", "limit"),
+    [("f32", 1e-4), pytest.param("f16", 1e-2, marks=pytest.mark.matrix_units)],
+)
 def test_minilm(precision, limit):
     path = hf_hub_download(MINILM, "onnx/model.onnx")
     found, stats = errors(path, sentences(), precision=precision)
@@ -37,7 +39,7 @@ def test_minilm(precision, limit):
 
 
 @pytest.mark.parametrize(
-    ("precision", "limit"), [LIMITS[0], pytest.param(*LIMITS[1], marks=pytest.mark.models)]
+    ("precision", "limit"), [("f32", 1e-4), pytest.param("f16", 1e-2, marks=pytest.mark.models)]
 )
 def test_resnet50(precision, limit):
     feeds = {"image": images(np.random.default_rng(0), 1)}

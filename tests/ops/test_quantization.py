@@ -45,6 +45,7 @@ def test_dequantizing_by_tensor_and_by_block(config):
     check_op(config, "DequantizeLinear", *inputs, axis=0, block_size=4, want=[want])
 
 
+@pytest.mark.matrix_units
 @pytest.mark.parametrize("precision", ["f32", "f16"])
 def test_long_integer_products_are_exact(config, precision):
     a, b = codes(3, 600) | 0xE0, codes(600, 6) | 0xE0
@@ -54,6 +55,7 @@ def test_long_integer_products_are_exact(config, precision):
     check_op(config | {"precision": precision}, "MatMulInteger", *inputs, fixed=[1], want=[want])
 
 
+@pytest.mark.matrix_units
 @pytest.mark.parametrize(("channels", "group"), [(3, 1), (40, 1), (4, 4), (64, 2)])
 def test_conv_integer(channels, group):
     x, w = codes(1, channels, 4, 4) | 0xE0, codes(4, channels // group, 3, 3) | 0xE0

@@ -32,6 +32,7 @@ def faulty_exp(monkeypatch):
     )
 
 
+@pytest.mark.matrix_units
 @pytest.mark.parametrize("name", ["vulkan", "texture-channels", "gl"])
 def test_a_sound_device_passes_in_halves(name):
     with open_session(network(), precision="f16", **CONFIGS[name]) as session:
