@@ -1,23 +1,27 @@
-"""Runs single nodes on the host: with ONNX's reference implementation, where that is right."""
+"""Runs single nodes on the host: by the first of several ways that has the node's form."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
 import texelrt.ops  # noqa: F401  (fills the table)
-from texelrt.errors import InputError, ModelError, UnsupportedError
-from texelrt.graph.convert import node_proto
-from texelrt.graph.model import Node
+from texelrt.errors import InputError, ModelError, TexelError, UnsupportedError
+from texelrt.graph.model import Node, Port
+from texelrt.host.containers import CONTAINER_OPS
+from texelrt.host.delegate import Delegate
 from texelrt.host.interpret import Interpreter
-from texelrt.host.reference_faults import OWN, is_faulty
+from texelrt.host.reference import Reference, is_right
 from texelrt.host.result_limits import ResultLimits
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import DType, has_gpu_form
+
+_Way: TypeAlias = Callable[[Node, Mapping[str, Any]], dict[str, Any]]
+_DOMAINS = ("ai.onnx.ml", "com.microsoft")  # that onnxruntime has, besides ONNX's own
 
 
 def node_reads(node: Node) -> list[str]:
@@ -50,71 +54,62 @@ def blaming(node: Node) -> Iterator[None]:
 
 
 class Host:
+    """A node with a GPU form keeps the meaning that it has there, and needs no onnxruntime."""
+
     def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._opsets = opsets
         self._limits = ResultLimits()
-        self._evaluators: dict[Node, Any] = {}
+        self._delegate, self._reference = Delegate(opsets), Reference(opsets)
 
-    def can_run(self, node: Node) -> bool:
-        return (node.domain, node.op_type) in OPS or self._has_reference(node)
+    def declare(self, inputs: Sequence[Port]) -> None:
+        self._delegate.declared = {port.name: port for port in inputs}
 
-    def _has_reference(self, node: Node) -> bool:
-        try:
-            self._evaluator(node)
-        except UnsupportedError:
-            return False
-        return True
+    def can_replace_gpu(self, node: Node, float64: bool = False) -> bool:
+        """Whether it has a way to run the node other than by its lowering."""
+        return _is_container_op(node) or is_right(node) or self._delegate.knows(node, float64)
 
-    def _evaluator(self, node: Node) -> Any:
-        from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
-
-        if node not in self._evaluators:
-            inputs, outputs = (
-                [onnx.ValueInfoProto(name=name) for name in names if name]
-                for names in (node_reads(node), node.outputs)
-            )
-            graph = onnx.helper.make_graph([node_proto(node)], "host", inputs, outputs)
-            try:
-                opsets = {**self._opsets, node.domain: node.opset}
-                self._evaluators[node] = ReferenceEvaluator(graph, opsets=opsets)
-            except (NotImplementedError, RuntimeError, ValueError, ImportError) as error:
-                raise UnsupportedError(f"{node.label} has no implementation") from error
-        return self._evaluators[node]
+    def cure(self, nodes: Sequence[Node]) -> str:
+        """The end of a message that refuses these nodes."""
+        may_help = any(node.domain.startswith(_DOMAINS) or not node.domain for node in nodes)
+        if self._delegate.installed or not may_help:
+            return ""
+        return "; with onnxruntime the host runs more: pip install 'texelrt[onnxruntime]'"
 
     def run(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
         self._limits.check(node, values)
-        inputs = [values[name] if name else None for name in node.inputs]
-        if not node.domain and node.op_type in OWN:
-            return {node.outputs[0]: OWN[node.op_type](*inputs)}
-        held = all(isinstance(x, np.ndarray) and has_gpu_form(x.dtype) for x in values.values())
-        lowers = held and (node.domain, node.op_type) in OPS and not node.captures
         with blaming(node):
-            refers = self._has_reference(node) and not is_faulty(node, inputs)
-        if refers:
-            try:
-                return self._refer(node, values)
-            except InputError:  # it also fails on some inputs that are valid
-                if not lowers:
-                    raise
-                with suppress(UnsupportedError):
-                    return self._interpret(node, values)
-                raise
-        if not lowers:
-            raise UnsupportedError(f"{node.label} has no implementation for these inputs")
-        try:
-            return self._interpret(node, values)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{node.label} has no implementation: {error}") from None
+            if _is_container_op(node):
+                inputs = (values[name] if name else None for name in node.inputs)
+                return {node.outputs[0]: CONTAINER_OPS[node.op_type](node, *inputs)}
+            failures: list[TexelError] = []
+            for way in self._ways(node, values):
+                try:
+                    return way(node, values)
+                except (UnsupportedError, InputError, ModelError) as error:
+                    failures.append(error)
+                    if way == self._interpret and not isinstance(error, UnsupportedError):
+                        raise  # the lowering's verdict is final, as it is on a GPU
+            for failure in failures:
+                if not isinstance(failure, UnsupportedError):
+                    raise failure
+        reasons = "".join(f"; {failure}" for failure in failures if str(failure))
+        kinds = dict.fromkeys(str(getattr(x, "dtype", type(x).__name__)) for x in values.values())
+        raise UnsupportedError(
+            f"{node.label} is not supported in this form, for inputs of "
+            f"{', '.join(kinds).replace('object', 'strings') or 'no type'}"
+            f"{reasons}{self.cure([node])}"
+        )
+
+    def _ways(self, node: Node, values: Mapping[str, Any]) -> list[_Way]:
+        held = all(isinstance(x, np.ndarray) and has_gpu_form(x.dtype) for x in values.values())
+        if held and (node.domain, node.op_type) in OPS and not node.captures:
+            return [self._reference.run, self._interpret, self._delegate.run]
+        if node.op_type == "Identity":  # of any container, with no copy
+            return [self._reference.run]
+        return [self._delegate.run, self._reference.run]
 
     def _interpret(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
-        with blaming(node):
-            return Interpreter(self.run).run(node, values)
+        return Interpreter(self.run).run(node, values)
 
-    def _refer(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            with np.errstate(all="ignore"):
-                results = self._evaluator(node).run(None, dict(values))
-        except Exception as error:  # the reference raises every kind for inputs that do not suit
-            raise InputError(f"{node.label} failed on the host: {error}") from error
-        results = [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
-        return dict(zip(filter(None, node.outputs), results, strict=False))
+
+def _is_container_op(node: Node) -> bool:
+    return not node.domain and node.op_type in CONTAINER_OPS

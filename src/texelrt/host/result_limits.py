@@ -19,6 +19,7 @@ _SIZED_BY_VALUES = frozenset(
     HannWindow MaxUnpool MelWeightMatrix OneHot Pad Range Resize STFT Tile Upsample""".split()  # noqa: SIM905
 )
 _MOST_VALUES = 64
+_REJECTIONS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError
 
 
 class ResultLimits:
@@ -52,8 +53,8 @@ def _shapes(node: Node, values: Mapping[str, Any], small: Mapping[str, Any]) -> 
         }
         data = {name: onnx.numpy_helper.from_array(x) for name, x in small.items()}
         found = onnx.shape_inference.infer_node_outputs(schema, node_proto(node), kinds, data)
-    except Exception:  # the node's own run says what is wrong with its inputs
-        return []
+    except (*_REJECTIONS, LookupError, RuntimeError, TypeError, ValueError):
+        return []  # the node's own run says what is wrong with its inputs
     return [
         [dim.dim_value if dim.HasField("dim_value") else 1 for dim in kind.tensor_type.shape.dim]
         for kind in found.values()

@@ -28,17 +28,22 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def check_support(graph: Graph, context: Context, on_gpu: bool) -> None:
-    hosted = dict(_hosted(graph, on_gpu, set(), set()))
-    missing = [node for node in hosted if not context.host.can_run(node)]
+    host = context.host
+    host.declare(graph.inputs)
+    hosted = dict(_hosted(graph, set(), set()))
+    # An op with a lowering is here for its types, and any that takes strings takes float64 too.
+    lowers = {node for node in hosted if (node.domain, node.op_type) in OPS}
+    if missing := [node for node in hosted if not host.can_replace_gpu(node, node in lowers)]:
+        raise UnsupportedError(
+            f"these ops are not supported: {_listed(missing)}"
+            f"{_foreign_types(graph, missing)}{host.cure(missing)}"
+        )
     announced = [node for node, fixed in hosted.items() if on_gpu and not fixed]
-    if context.strict and (announced or missing):
-        nodes = list(dict.fromkeys(missing + announced))
+    if context.strict and announced:
         raise UnsupportedError(
             f"these ops or their types have no GPU form, and strict forbids the host: "
-            f"{_listed(nodes)}{_foreign_types(graph, nodes)}"
+            f"{_listed(announced)}{_foreign_types(graph, announced)}"
         )
-    if missing:
-        raise UnsupportedError(f"these ops are not supported: {_listed(missing)}")
     if announced:
         context.announced.update(announced)
         types = _foreign_types(graph, announced)
@@ -47,6 +52,8 @@ def check_support(graph: Graph, context: Context, on_gpu: bool) -> None:
 
 def note_hosted(context: Context, node: Node, reason: str) -> None:
     """For a node that only its inputs showed to have no GPU form."""
+    if not context.host.can_replace_gpu(node):
+        raise UnsupportedError(f"{node.label} cannot run: {reason}{context.host.cure([node])}")
     if context.strict:
         raise UnsupportedError(
             f"{node.label} would run on the host, which strict forbids: {reason}"
@@ -62,10 +69,8 @@ def announce(context: Context) -> None:
     warnings.warn(f"these ops run on the host: {_listed(list(found))}: {reasons}", stacklevel=4)
 
 
-def _hosted(
-    graph: Graph, on_gpu: bool, fixed: set[str], foreign: set[str]
-) -> Iterator[tuple[Node, bool]]:
-    """Each node for the host, with whether it depends only on constants and sizes.
+def _hosted(graph: Graph, fixed: set[str], foreign: set[str]) -> Iterator[tuple[Node, bool]]:
+    """Each node with no GPU form, with whether it depends only on constants and sizes.
 
     `fixed` collects the names of such values, and `foreign` those of types that no GPU holds.
     """
@@ -81,7 +86,7 @@ def _hosted(
         fixed.difference_update(node.outputs)
         if is_control(node):
             for body in subgraphs(node):
-                yield from _hosted(body, on_gpu, fixed, foreign)
+                yield from _hosted(body, fixed, foreign)
                 results = zip(node.outputs, body.outputs[node.op_type == "Loop" :], strict=False)
                 foreign.update([name for name, port in results if name and port.name in foreign])
             continue
@@ -92,7 +97,7 @@ def _hosted(
         reads_foreign = not foreign.isdisjoint(node.inputs)
         if reads_foreign or not lowered or _names_foreign_type(node):
             foreign.update(_foreign_outputs(node, foreign))
-        if not (on_gpu and lowered) or reads_foreign or not foreign.isdisjoint(node.outputs):
+        if not lowered or reads_foreign or not foreign.isdisjoint(node.outputs):
             yield node, is_fixed
 
 

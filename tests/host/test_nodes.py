@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check_op, expected, floats, model_of
+from gpu_tools import check, check_op, expected, floats, model_of
 from onnx.helper import make_node
+from written import written
 
 import texelrt
 
@@ -32,13 +33,18 @@ CASES = [
 
 
 @pytest.mark.parametrize(("op_type", "inputs", "options"), CASES, ids=[case[0] for case in CASES])
-def test_the_host_agrees_with_onnxruntime(op_type, inputs, options):
+def test_the_host_agrees_with_onnxruntime(op_type, inputs, options, no_onnxruntime):
     check_op(HOST, op_type, *inputs, **options)
 
 
-def test_what_only_a_faulty_reference_could_run_is_refused():
-    with pytest.raises(texelrt.UnsupportedError, match="Unsqueeze"):
-        check_op(HOST, "Unsqueeze", np.zeros((2, 3)), opset=11, axes=[2, 0])
+def test_what_only_a_faulty_reference_could_run_is_refused_with_the_cure(no_onnxruntime):
+    for strict in (False, True):
+        with pytest.raises(texelrt.UnsupportedError, match=r"Unsqueeze.*texelrt\[onnxruntime\]"):
+            check_op({"strict": strict}, "Unsqueeze", np.zeros((2, 3)), opset=11, axes=[2, 0])
+
+
+def test_onnxruntime_runs_it():
+    check_op(HOST, "Unsqueeze", np.zeros((2, 3)), opset=11, axes=[2, 0])
 
 
 def test_float64_runs_where_the_reference_is_right():
@@ -49,3 +55,35 @@ def test_float64_runs_where_the_reference_is_right():
     model = model_of([node], {"x": X}, constants={"to": sizes})
     want = expected(model, {"x": X})[0].astype(np.float64)
     check_op(HOST, "Resize", x, None, None, sizes, want=[want], mode="cubic")
+
+
+A, B, NINE = np.float32([[1], [2], [9]])
+PAIR = "s = SequenceConstruct(a, b)"
+JOINED = "y = ConcatFromSequence<axis = 0>(t)"
+SEQUENCES = [
+    *((f"{PAIR} t = SequenceInsert(s, x, p) {JOINED}", place) for place in (-2, -1, 0, 1, 2)),
+    (f"s = SequenceEmpty() t = SequenceInsert(s, x, p) {JOINED}", 0),
+    (f"{PAIR} t = SequenceInsert(s, x) y = ConcatFromSequence<axis = -1, new_axis = 1>(t)", 0),
+    *((f"{PAIR} t = SequenceErase(s, p) {JOINED}", place) for place in (-2, 1)),
+    (f"{PAIR} t = SequenceErase(s) y = SequenceLength(t)", 0),
+    (f"{PAIR} y = SequenceAt(s, p)", -2),
+    ("t = SplitToSequence<axis = -1>(m, p) y = SequenceAt(t, one)", 3),
+    ("t = SplitToSequence<axis = 1>(m, p) y = SequenceAt(t, one)", [1, 0, 4]),
+    ("t = SplitToSequence<keepdims = 0>(m) y = SequenceAt(t, one)", 0),
+]
+
+
+def sequence_case(nodes, place):
+    feeds = {"a": A, "b": B, "x": NINE, "m": floats(2, 5), "p": np.array(place)}
+    return written(nodes, feeds, constants={"one": np.array(1)}), feeds
+
+
+@pytest.mark.parametrize(("nodes", "place"), SEQUENCES)
+def test_sequences_need_no_onnxruntime(nodes, place, no_onnxruntime):
+    check(*sequence_case(nodes, place), **HOST)
+
+
+@pytest.mark.parametrize("call", ["SequenceInsert(s, x, p)", "SequenceErase(s, p)"])
+def test_a_position_outside_a_sequence_is_an_error(call):
+    with pytest.raises(texelrt.InputError, match="position 3 is out of range"):
+        check(*sequence_case(f"{PAIR} t = {call} {JOINED}", 3), want=[A], **HOST)
