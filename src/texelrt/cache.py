@@ -7,7 +7,6 @@ import hashlib
 import os
 import re
 import tempfile
-import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +24,6 @@ class DiskCache:
     def __init__(self, folder: str, most_bytes: int = MOST_BYTES) -> None:
         self.folder, self._most_bytes = folder and os.path.abspath(folder), most_bytes
         self._held = most_bytes  # unknown, so the first write counts
-        self._lock = threading.Lock()
 
     def get(self, key: str) -> bytes | None:
         """The value, or None if it is missing or damaged."""
@@ -55,12 +53,13 @@ class DiskCache:
                     file.write(_seal(key, value) + value)
                 os.replace(partial, os.path.join(self.folder, _name(key)))
             except BaseException:
-                os.unlink(partial)
+                with suppress(OSError):  # which must not take the place of a Ctrl-C
+                    os.unlink(partial)
                 raise
-            with self._lock:
-                self._held += _SEAL_BYTES + len(value)
-                if self._held > self._most_bytes:
-                    self._trim()
+            # Threads may miscount, or trim together, as processes do. Each trim counts afresh.
+            self._held += _SEAL_BYTES + len(value)
+            if self._held > self._most_bytes:
+                self._trim()
 
     def _trim(self) -> None:
         files = []

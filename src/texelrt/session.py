@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +21,9 @@ from texelrt.graph.load import Source, load_model
 from texelrt.graph.model import Graph, Model, Port
 from texelrt.graph.rewrite import rewrite
 from texelrt.runtime import warmup
+from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program, Watch
+from texelrt.runtime.release import let_go, without_weights
 from texelrt.runtime.session import Runner, chosen_device, is_half
 from texelrt.tensors.inputs import Inputs
 from texelrt.tensors.tensor import Placement, Tensor, wrap
@@ -55,13 +57,21 @@ class InferenceSession:
         self._arguments = backend, device, precision, strict
         with backends.starting(backend, device):
             self._model = model if isinstance(model, Model) else load_model(model)
-            self._graph = rewrite(self._model.graph)
+            graph = rewrite(self._model.graph)
         self._device = chosen_device(backend, device, strict)
-        self._model.graph = self._graph  # which lets go of the weights that were merged
-        self._runner = Runner(self._graph, self._model.opsets, self._device, options, strict)
-        self._context, self._listing = self._runner.context, options.listing
+        self._model.graph = graph  # which lets go of the weights that were merged
+        self._runner = Runner(graph, self._model.opsets, self._device, options, strict)
+        self._listing = options.listing
         self._place = Placement(self._device, options.flags, strict=strict)
-        self._inputs = Inputs(self._graph, self._place)
+        self._inputs = Inputs(graph, self._place)
+
+    @property
+    def _context(self) -> Context:
+        return self._runner.context
+
+    @property
+    def _graph(self) -> Graph:
+        return self._runner.graph
 
     @property
     def device(self) -> Device:
@@ -118,37 +128,43 @@ class InferenceSession:
 
     def check(self, input_feed: Mapping[str, Any]) -> Report:
         """Runs the model, and compares what each kernel stores with a reference on the host."""
-        if self._context.engine is None:
+        if self._device.backend == "host":
             raise OptionError("there is nothing to check: the host back end is the reference")
-        with self._runner.lock:
-            values = self._inputs.check(input_feed)
-            self._runner.program(None, values)  # which refuses a closed session
+        values = self._inputs.check(input_feed)
+
+        def check() -> Report:
             program = Program(self._context, self._graph, set(values), self._runner.outputs)
             with contextlib.closing(program):
                 return check_program(program, values, self._device)
+
+        return self._runner.in_turn(check)
 
     def tune(self, input_feed: Mapping[str, Any], tries: int = 12) -> tuning.Tuning:
         """Times `tries` schedules for each kernel. Later sessions find the winners in the cache."""
         if isinstance(tries, bool) or not isinstance(tries, int) or tries < 1:
             raise OptionError(f"tries is a whole number above 0, not {tries!r}")
 
+        values = self._inputs.check(input_feed)
+
         def run_afresh(watch: tuning.Watcher) -> None:
             self._runner.forget_plans()
-            self._watch(input_feed, watch)
+            self._runner.run_watched(dict(values), watch)
 
-        with self._runner.lock:
-            return tuning.tune(self._context, self._device, run_afresh, tries)
+        return self._runner.in_turn(tuning.tune, self._context, self._device, run_afresh, tries)
 
     def _watch(self, input_feed: Mapping[str, Any], watch: Watch) -> None:
         """Runs the model, and shows each stage to `watch` first."""
         self._runner.watch(self._inputs.check(input_feed), watch)
 
     def close(self) -> None:
-        """Gives the device's memory back. Dropping the session does the same."""
-        self._runner.close()
+        """Gives back the memory, on the device and the host, and the model's files."""
+        with let_go(self._model.graph):
+            self._runner.close()
+            self._model = replace(self._model, graph=without_weights(self._graph))
 
     def __getstate__(self) -> tuple[Any, ...]:
         """The weights go along, since another machine need not have the file."""
+        self._runner.check_open()
         flags, defaults = vars(self._context.options.flags), vars(flag_table.Flags())
         changed = {name: value for name, value in flags.items() if value != defaults[name]}
         return self._model, self._arguments, changed

@@ -2,19 +2,23 @@
 
 import gc
 import os
+import pickle
 import platform
 import random
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from gpu_tools import CONFIGS, assert_close, floats, model_of, open_session
 from onnx.helper import make_node
 
 import texelrt
+from texelrt import functional
 from texelrt.backends import pace
 from texelrt.plan import work
 
@@ -116,17 +120,51 @@ def test_a_lost_device(monkeypatch):
         works(new)
 
 
-def test_a_lost_webgpu_device():
+@pytest.mark.parametrize("runs", [1, 20])  # after many, the next run's commands are ready
+def test_a_lost_webgpu_device(runs):
     from texelrt.backends.webgpu.gpu import lib, open_gpu
 
     with open_session(centring(), backend="webgpu") as old:
-        works(old)
+        kept = old.run(["y"], {"x": floats(3, 64)}, on_device=True)[0]
+        for _ in range(runs):
+            works(old)
         lib.wgpuDeviceDestroy(open_gpu(old.device.index).handle)
         for rows in (3, 900, 1, 3):
             with pytest.raises(texelrt.DeviceError, match=r"^the device was lost; open a new"):
                 works(old, rows)
     with open_session(centring(), backend="webgpu") as new:
         works(new)
+        for use in (kept.numpy, lambda: new.run(None, {"x": kept})):
+            with pytest.raises(texelrt.DeviceError, match="lost"):
+                use()
+        works(new)
+
+
+def lose(backend, index):
+    if backend == "vulkan":
+        from texelrt.backends.vulkan.gpu import open_gpu
+
+        open_gpu(index).lost = True
+    elif backend == "webgpu":
+        from texelrt.backends.webgpu.gpu import lib, open_gpu
+
+        lib.wgpuDeviceDestroy(open_gpu(index).handle)
+    else:
+        from texelrt.backends.gl.gpu import gpus
+
+        gpus()[index].was_reset = lambda: True
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_op_calls_open_a_lost_device_afresh(backend):
+    x = floats(300)
+    with functional.using(backend, strict=True):
+        functional.release()
+        lose(backend, functional.neg(x).device.index)
+        with pytest.raises(texelrt.DeviceError, match="lost"):
+            functional.neg(x)
+        assert_close(functional.neg(x).numpy(), -x)
+    functional.release()
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
@@ -148,15 +186,20 @@ def test_a_session_works_after_ctrl_c_at_any_moment(backend):
         signal.signal(signal.SIGALRM, before)
 
 
-def python(backend, code):
-    """Runs `code` in a new interpreter that has an open, warm `session`."""
-    start = f"""
+def python(backend, code, warm=True):
+    """Runs `code` in a new interpreter, which may have an open, warm `session`."""
+    start = """
 import os, threading, time, texelrt
 from robustness.test_faults import centring, floats, open_session, works
+"""
+    start += (
+        warm
+        * f"""
 session = open_session(centring(), backend={backend!r})
 works(session)
 kept = session.run(None, {{"x": floats(3, 64)}}, on_device=True)
 """
+    )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-W", "ignore", "-c", start + code]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
@@ -168,16 +211,18 @@ def test_fork_and_then_exit_in_the_middle_of_a_run(backend):
     ended = python(
         backend,
         """
+-kept[1]
 def forever():
     while True:
         works(session)
+        -kept[1]
 threading.Thread(target=forever, daemon=True).start()
 if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
     works(session)
 else:
     again = lambda: open_session(centring(), backend=session.device.backend)
-    for use in (lambda: works(session), again, kept[0].numpy):
+    for use in (lambda: works(session), again, kept[0].numpy, lambda: -kept[1]):
         try:
             use()
         except texelrt.DeviceError as error:
@@ -186,7 +231,7 @@ else:
     del kept
 """,
     )
-    assert (ended.returncode, ended.stdout.split(), ended.stderr) == (0, ["True"] * 3, "")
+    assert (ended.returncode, ended.stdout.split(), ended.stderr) == (0, ["True"] * 4, "")
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs on_exit")
@@ -214,6 +259,92 @@ def test_threads_share_a_session_and_open_their_own(backend):
 
     with open_session(centring(), backend=backend) as shared, ThreadPoolExecutor(4) as pool:
         list(pool.map(job, range(4)))
+
+
+@pytest.mark.parametrize("backend", ["auto", *BACKENDS])
+def test_threads_open_the_first_sessions_of_a_process(backend):
+    code = f"""
+from concurrent.futures import ThreadPoolExecutor
+model, together = centring(), threading.Barrier(4)
+def job(seed):
+    together.wait()
+    session = open_session(model, backend={backend!r})
+    works(session, 3, seed)
+    return session.device
+with ThreadPoolExecutor(4) as pool:
+    print(len(set(map(id, pool.map(job, range(4))))))
+"""
+    ended = python(backend, code, warm=False)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "1\n", "")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_worker_outlives_the_main_thread_and_so_does_an_exit_handler(backend):
+    code = """
+import atexit
+def serve():
+    works(session, 2**14)  # so large that threads copy it
+    works(open_session(centring(), backend=session.device.backend))
+    print((-kept[1]).shape)
+threading.Thread(target=lambda: (threading.main_thread().join(), serve())).start()
+atexit.register(serve)
+"""
+    ended = python(backend, code)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "(3, 64)\n" * 2, "")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_closing_while_other_threads_run(backend):
+    def job(seed):
+        with pytest.raises(texelrt.TexelError, match="closed"):
+            for count in range(10**6):
+                works(session, 3 + seed, count)
+                if (seed, count) == (0, 5):
+                    session.close()
+
+    session = open_session(centring(), backend=backend)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(job, range(3)))
+    assert session.stats.device_bytes == 0
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "host"])
+def test_closing_frees_the_weights_on_the_host(no_collections, backend):
+    session = open_session(centring(floats(2**22)), backend=backend, strict=False)
+    weights = weakref.ref(session._graph.constants["w"])
+    session.run(None, {"x": floats(1, 2**22)})
+    session.close()
+    assert weights() is None
+    assert [port.name for port in session.get_outputs()] == ["mean", "y"]
+    with pytest.raises(texelrt.TexelError, match="closed"):
+        pickle.dumps(session)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("backend", [*BACKENDS, "host"])
+def test_closing_lets_go_of_the_file_of_external_data(no_collections, tmp_path, backend):
+    """Windows lets nobody remove or replace a file that is mapped."""
+
+    def is_mapped():
+        with open("/proc/self/maps") as maps:
+            return str(tmp_path) in maps.read()
+
+    path = tmp_path / "model.onnx"
+    onnx.save(centring(), path, save_as_external_data=True, size_threshold=0)
+    with open_session(path, backend=backend, strict=False) as session:
+        works(session)
+        if backend != "host":
+            session.check({"x": floats(3, 64)})
+        kept = session.run(None, {"x": floats(3, 64)}, on_device=True)
+        assert is_mapped()
+    assert not is_mapped() and kept[1].numpy().shape == (3, 64)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

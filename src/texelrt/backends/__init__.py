@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import cast
 
 import numpy as np
 
-from texelrt.backends import forks
+from texelrt.backends import forks, locks
 from texelrt.backends.base import Backend, Device
 from texelrt.errors import DeviceError, OptionError
 from texelrt.flags import suggest
@@ -28,7 +28,9 @@ def backend_module(name: str) -> Backend:
 
 def _devices_of(name: str) -> list[Device] | str:
     try:
-        return [HOST] if name == "host" else backend_module(name).devices()
+        if name == "host":
+            return [HOST]
+        return locks.holding(locks.drivers, backend_module(name).devices)
     except DeviceError as error:
         return str(error)
 
@@ -48,15 +50,15 @@ def starting(backend: str, wanted: int | str | None) -> Iterator[None]:
     """Starts Vulkan's driver beside the block: that takes as long as reading a model."""
 
     def start() -> None:
-        from texelrt.backends.vulkan.gpu import open_gpu
-
-        open_gpu(choose_device("vulkan", wanted).index)
+        with suppress(Exception):  # so will the real choice fail, which says why
+            device = choose_device("vulkan", wanted)
+            import_module(f"{__name__}.vulkan.gpu").open_gpu(device.index)
 
     _check_choice(backend, wanted)
-    with ThreadPoolExecutor(1) as beside:
-        if backend in ("auto", "vulkan"):
-            beside.submit(start)  # if it fails, so does the real choice, which says why
-        yield
+    if backend in ("auto", "vulkan"):
+        with suppress(RuntimeError):  # Python is ending
+            threading.Thread(target=start, name="texelrt-start").start()
+    yield
 
 
 def _check_choice(backend: str, wanted: int | str | None) -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from texelrt.backends import workers
 from texelrt.errors import InputError, UnsupportedError
 from texelrt.kernels.kernel import axes_in_memory
 from texelrt.kernels.storage import Linear
@@ -56,24 +55,11 @@ def write_array(into: Array, array: Array, dtype: DType) -> None:
     into[: packed.size] = packed
 
 
-@functools.cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPIERS - 1, "texelrt-copy")
-
-
 def _copy_in_threads(into: Array, data: Array) -> None:
     """One core cannot fill the bus."""
     step = aligned(-(-data.size // _COPIERS))
-    first, *rest = (
-        (into[: data.size][at : at + step], data[at : at + step])
-        for at in range(0, data.size, step)
-    )
-    others = [_copiers().submit(np.copyto, *piece) for piece in rest]
-    try:
-        np.copyto(*first)
-    finally:
-        for other in others:
-            other.result()
+    pieces = (slice(at, min(at + step, data.size)) for at in range(0, data.size, step))
+    workers.share(lambda piece: np.copyto(into[piece], data[piece]), pieces, _COPIERS)
 
 
 def write_weights(targets: Sequence[tuple[Array, Tensor]]) -> None:
@@ -89,8 +75,7 @@ def write_weights(targets: Sequence[tuple[Array, Tensor]]) -> None:
         pieces += [
             (into[at * row :], array[at : at + step], dtype) for at in range(0, len(array), step)
         ]
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        list(pool.map(lambda piece: write_array(*piece), pieces))
+    workers.share(lambda piece: write_array(*piece), pieces, min(8, os.cpu_count() or 1))
 
 
 @dataclass(frozen=True)

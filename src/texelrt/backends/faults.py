@@ -5,6 +5,7 @@ from __future__ import annotations
 from texelrt.errors import DeviceError
 
 LOST = "the device was lost; open a new session"
+TENSOR_LOST = "a tensor was on a device that was lost; make it again"
 
 
 class LostDevice(DeviceError):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-
 from texelrt.backends.memory import Buffer, Weights
 from texelrt.backends.shaders import Compiled, ShaderStore
 from texelrt.plan.plan import Plan
@@ -15,7 +13,5 @@ def compile_and_upload(
 ) -> tuple[list[Compiled], dict[Tensor, tuple[Buffer, int, int]]]:
     """Each step's compiled shader, and each constant's place. The two jobs overlap."""
     shaders = [step.program.shader for step in plan.steps]
-    with ThreadPoolExecutor(1) as beside:
-        placing = beside.submit(weights.place, plan.constants)
-        store.prepare(shaders)
-    return [store.compiled[shader.key] for shader in shaders], placing.result()
+    store.prepare(shaders, meanwhile=lambda: weights.upload(plan.constants))
+    return [store.compiled[shader.key] for shader in shaders], weights.places(plan.constants)

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from texelrt.backends import forks
+from texelrt.backends import forks, workers
 from texelrt.backends.buffers import weight_key, write_weights
 from texelrt.backends.faults import explained
 from texelrt.errors import DeviceError, UnsupportedError
@@ -93,9 +93,9 @@ class Weights(Generic[Buffer]):
         self._blocks: list[Buffer] = []
         self._ranges: dict[Hashable, tuple[tuple[Buffer, int, int], Array | None]] = {}
 
-    def place(self, tensors: Sequence[Tensor]) -> dict[Tensor, tuple[Buffer, int, int]]:
-        keys = {tensor: weight_key(tensor) for tensor in tensors}
-        new = {key: tensor for tensor, key in keys.items() if key not in self._ranges}
+    def upload(self, tensors: Sequence[Tensor]) -> None:
+        """Uploads those that are new. What is done stays done, if an exception ends it early."""
+        new = {key: t for t in tensors if (key := weight_key(t)) not in self._ranges}
         held = len(self._blocks)
         try:
             if new:
@@ -106,7 +106,11 @@ class Weights(Generic[Buffer]):
                 self._blocks.pop().free()
             total = sum(tensor.storage.bytes(tensor) for tensor in new.values())
             raise explained(error, f"the weights need {total:,} bytes") from None
-        return {tensor: self._ranges[key][0] for tensor, key in keys.items()}
+        finally:
+            self._drop_unused()
+
+    def places(self, tensors: Sequence[Tensor]) -> dict[Tensor, tuple[Buffer, int, int]]:
+        return {tensor: self._ranges[weight_key(tensor)][0] for tensor in tensors}
 
     def _upload(self, new: dict[Hashable, Tensor]) -> None:
         sizes = [int(tensor.storage.bytes(tensor)) for tensor in new.values()]
@@ -116,18 +120,23 @@ class Weights(Generic[Buffer]):
             )
         places = dict(zip(new, side_by_side(sizes, _WEIGHT_BLOCK), strict=True))
         totals = block_sizes(places.values())
-        staging = self._allocate(max(totals), "staging")
-        try:
-            for at, total in enumerate(totals):
-                block = self._allocate(total, "device")
-                self._blocks.append(block)
-                mine = {key: place for key, place in places.items() if place.block == at}
-                write_weights([(staging.bytes[p.offset :], new[key]) for key, p in mine.items()])
-                self._copy([(staging, 0, block, 0, total)])
-                for key, place in mine.items():
-                    self._ranges[key] = (block, place.offset, place.size), new[key].array
-        finally:
-            staging.free()
+        self._blocks.append(staging := self._allocate(max(totals), "staging"))
+        for at, total in enumerate(totals):
+            self._blocks.append(block := self._allocate(total, "device"))
+            mine = {key: place for key, place in places.items() if place.block == at}
+            write_weights([(staging.bytes[p.offset :], new[key]) for key, p in mine.items()])
+            self._copy([(staging, 0, block, 0, total)])
+            self._ranges |= {
+                key: ((block, p.offset, p.size), new[key].array) for key, p in mine.items()
+            }
+
+    def _drop_unused(self) -> None:
+        """Frees the staging buffer, and any block that was never filled."""
+        workers.settle()
+        used = {block for (block, _, _), _ in self._ranges.values()}
+        for block in set(self._blocks) - used:
+            self._blocks.remove(block)
+            block.free()
 
     def free(self) -> None:
         self._ranges.clear()
@@ -144,6 +153,8 @@ class Pool(Generic[Buffer]):
     def __init__(self, allocate: Callable[[int], Buffer], block_bytes: int) -> None:
         self._allocate, self._block_bytes = allocate, block_bytes
         self._spare: list[Buffer] = []
+        # Held here too, or a collection that takes a lease would also finalize its buffer.
+        self.lent: set[Buffer] = set()
         self._open, self.leased = True, 0  # bytes
 
     def arrays(
@@ -168,24 +179,30 @@ class Pool(Generic[Buffer]):
 
     def give_back(self, buffer: Buffer) -> None:
         self._spare.append(buffer)
+        self.lent.discard(buffer)
         self.leased -= buffer.size
-        most = max(_SPARE_BYTES, self.leased) if self._open else 0
-        while len(self._spare) > 4 or sum(spare.size for spare in self._spare) > most:
-            self._spare.pop(0).free()
+        self._trim(max(_SPARE_BYTES, self.leased) if self._open else 0)
 
     def free(self) -> None:
         self._open = False
-        while self._spare:
-            self._spare.pop().free()
+        self._trim(0)
+
+    def _trim(self, most: int) -> None:
+        while len(self._spare) > 4 or sum(spare.size for spare in self._spare) > most:
+            with contextlib.suppress(IndexError):  # another thread was quicker
+                self._spare.pop(0).free()
 
 
 class Lease(Generic[Buffer]):
+    _pool: Pool[Buffer] | None = None
+
     def __init__(self, pool: Pool[Buffer], buffer: Buffer) -> None:
-        self._pool, self.buffer = pool, buffer
+        self.buffer, self._pool = buffer, pool
+        pool.lent.add(buffer)
         pool.leased += buffer.size
 
     def __del__(self) -> None:
-        if not forks.inherited:
+        if self._pool and not forks.inherited:
             self._pool.give_back(self.buffer)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from texelrt.backends import workers
 from texelrt.backends.base import Options
 from texelrt.backends.faults import LostDevice
 from texelrt.errors import DeviceError
@@ -38,18 +39,24 @@ class ShaderStore(Generic[Compiled]):
         self._options, self._parallel = options, parallel
         self._compile, self._source, self._restore = compile, source, restore
 
-    def prepare(self, shaders: Iterable[Shader]) -> None:
+    def prepare(
+        self, shaders: Iterable[Shader], meanwhile: Callable[[], object] | None = None
+    ) -> None:
         """Compiles those that are new. Drivers release the interpreter, so threads help."""
         missing = {s.key: s for s in shaders if s.key not in self.compiled}
         for shader in missing.values():
             self._options.listing.add(shader, self._source)
-        pool = ThreadPoolExecutor(os.cpu_count())
-        each = pool.map if self._parallel and len(missing) > 1 else map
-        try:
-            for fresh in _with_progress(each(self._add, missing.values()), len(missing)):
-                self._options.stats.shaders_compiled += fresh
-        finally:
-            pool.shutdown(cancel_futures=True)
+        threads = (os.cpu_count() or 1) + bool(meanwhile) if self._parallel else 1
+        fresh: list[bool] = []
+        with _Progress(fresh, len(missing)) as progress:
+            workers.share(
+                lambda shader: fresh.append(self._add(shader)),
+                missing.values(),
+                threads,
+                meanwhile,
+                progress.show,
+            )
+        self._options.stats.shaders_compiled += sum(fresh)
 
     def _add(self, shader: Shader) -> bool:
         """Whether it had to be compiled."""
@@ -66,18 +73,24 @@ class ShaderStore(Generic[Compiled]):
         return restored is None
 
 
-def _with_progress(results: Iterator[bool], total: int) -> Iterator[bool]:
-    """Passes the results on. If they are slow to come, a terminal gets a bar for the rest."""
-    start = monotonic()
-    for done, result in enumerate(results, 1):
-        yield result
-        if done < total and monotonic() - start > _PATIENCE and sys.stderr and sys.stderr.isatty():
+class _Progress(ExitStack):
+    """If results are slow to come, a terminal gets a bar for the rest."""
+
+    def __init__(self, results: list[bool], total: int) -> None:
+        super().__init__()
+        self._results, self._total, self._start = results, total, monotonic()
+        self._bar: Any = None
+
+    def show(self) -> None:
+        done, slow = len(self._results), monotonic() - self._start > _PATIENCE
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=done)
+        elif slow and sys.stderr and sys.stderr.isatty():
             from rich.console import Console
             from rich.progress import Progress
 
-            console = Console(stderr=True)
-            with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-                task = bar.add_task("Compiling shaders", total=total, completed=done)
-                for result in results:
-                    bar.advance(task)
-                    yield result
+            self._bar = Progress(
+                console=Console(stderr=True), transient=True, redirect_stdout=False
+            )
+            self._bar.add_task("Compiling shaders", total=self._total, completed=done)
+            self.enter_context(self._bar)

@@ -148,9 +148,9 @@ class Program:
                 stage.run(symbols, values, for_host)
             except Overflow as overflow:
                 # A stage changes none of its inputs, so it can be planned and run again.
-                self.context.widen(overflow)
                 self._stages[start, answer].remove(stage)
                 stage.close()
+                self.context.widen(overflow)
                 continue
             if stage.end == len(self.nodes):
                 break
@@ -177,7 +177,7 @@ class Program:
             symbols = stage.match(values)
             if symbols is not None:
                 if at:
-                    stages.insert(0, stages.pop(at))
+                    stages[: at + 1] = stage, *stages[:at]
                 return stage, symbols
         stage = Stage(self, start, values)
         stages.insert(0, stage)
@@ -209,9 +209,8 @@ class Program:
 
     def close(self) -> None:
         for stages in self._stages.values():
-            for stage in stages:
-                stage.close()
-        self._stages.clear()
+            while stages:
+                stages.pop().close()
         while self._children:
             self._children.popitem()[1].close()
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from texelrt import backends
-from texelrt.backends import forks
+from texelrt.backends import forks, workers
 from texelrt.backends.base import Device, Options
 from texelrt.errors import DeviceError, InputError, OptionError, TexelError
 from texelrt.flags import suggest
@@ -19,8 +18,12 @@ from texelrt.host.forward import forward, may_forward
 from texelrt.host.nodes import Host
 from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program, Watch
+from texelrt.runtime.release import without_weights
 from texelrt.runtime.support import check_support
+from texelrt.runtime.turns import Reentered, Turns
 from texelrt.runtime.winners import load_winners
+
+Result = TypeVar("Result")
 
 _MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
 
@@ -47,7 +50,7 @@ class Runner:
         self._tiny = may_forward(graph, self.context)
         self._for_host: tuple[object, frozenset[str]] = None, frozenset()
         self._programs: dict[tuple[Any, ...], Program] = {}
-        self.lock: contextlib.AbstractContextManager[Any] = threading.RLock()
+        self._turns, self._closed = Turns("a run of this session"), False
         self._closer = weakref.finalize(self, _close, self.context, self._programs)
         self._closer.atexit = False  # drivers may be gone by then, and the system frees it all
         if self.context.engine:
@@ -63,45 +66,31 @@ class Runner:
 
         It takes `values` over. A result on the host may be a constant, an input or a view of one.
         """
-        with self.lock:
-            program = self.program(output_names, values)
-            for_host = self._wanted_on_host(on_device) if on_device else program.output_set
-            forwarded = forward(program, values) if self._tiny and not on_device else None
-            try:
-                results = forwarded or program.run(values, for_host)
-            except KeyboardInterrupt:
-                program.close()  # it may have stopped anywhere, so its plans are made again
-                raise
-            if self._listing.unmatched:
-                self._listing.hint()
-        return results
+        return self.in_turn(self._run, output_names, values, on_device)
 
     def compile(self, values: dict[str, Any]) -> None:
         """Plans and compiles the first stage for values like these, and runs nothing."""
-        with self.lock:
-            program = self.program(None, values)
-            if self.context.engine:
-                program.stage(0, None, values)
+        self.in_turn(self._compile, values)
 
     def watch(self, values: dict[str, Any], watch: Watch) -> None:
         """Runs, and shows each stage to `watch` first."""
-        with self.lock:
-            program = self.program(None, values)
-            program.run(values, program.output_set, watch)
+        self.in_turn(self.run_watched, values, watch)
 
-    def program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
-        if not self._closer.alive:
-            raise TexelError("the session is closed")
-        stats = self.context.stats
-        stats.dispatches = stats.host_nodes = 0
-        names = self.outputs if output_names is None else self.chosen(output_names)
-        key = (names, frozenset(values) if self.graph.optional_inputs else None)
-        if key not in self._programs:
-            self._check_outputs(names)
-            if len(self._programs) >= _MOST_PROGRAMS:
-                self._programs.pop(next(iter(self._programs))).close()
-            self._programs[key] = Program(self.context, self.graph, set(values), names)
-        return self._programs[key]
+    def in_turn(self, work: Callable[..., Result], *args: Any) -> Result:
+        """Calls `work` while no other run is under way."""
+        try:
+            result: Result = self._turns.take(self._if_open, work, args)
+            return result
+        finally:
+            if self._closed:  # perhaps by a signal handler, during this turn
+                self.close()
+
+    def close(self) -> None:
+        """Gives the memory back, when the run under way ends. Dropping the runner does too."""
+        self._closed = True
+        if self._closer.alive:
+            with contextlib.suppress(Reentered):
+                self._turns.take(self._release)
 
     def chosen(self, given: object) -> tuple[str, ...]:
         """The outputs that a caller's list stands for. None, or an empty one, stands for all."""
@@ -114,15 +103,61 @@ class Runner:
             raise InputError(f"the output names are a list of strings or None, not {given!r}")
         return names or self.outputs
 
-    def forget_plans(self) -> None:
-        with self.lock:
-            _drop(self._programs)
+    def check_open(self) -> None:
+        if self._closed:
+            raise TexelError("the session is closed")
 
-    def close(self) -> None:
-        """Gives the device's memory back. Dropping the runner does the same."""
-        if self._closer.alive:
-            with self.lock:
-                self._closer()
+    # The rest needs the turn.
+
+    def _if_open(self, work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        self.check_open()
+        return work(*args)
+
+    def _run(
+        self,
+        output_names: Sequence[str] | None,
+        values: dict[str, Any],
+        on_device: bool | Collection[str],
+    ) -> list[Any]:
+        program = self._program(output_names, values)
+        for_host = self._wanted_on_host(on_device) if on_device else program.output_set
+        forwarded = forward(program, values) if self._tiny and not on_device else None
+        results = forwarded or program.run(values, for_host)
+        if self._listing.unmatched:
+            self._listing.hint()
+        return results
+
+    def _compile(self, values: dict[str, Any]) -> None:
+        program = self._program(None, values)
+        if self.context.engine:
+            program.stage(0, None, values)
+
+    def run_watched(self, values: dict[str, Any], watch: Watch) -> None:
+        program = self._program(None, values)
+        program.run(values, program.output_set, watch)
+
+    def forget_plans(self) -> None:
+        _drop(self._programs)
+
+    def _release(self) -> None:
+        """Each step can be done twice, so a second `close` ends what an exception cut short."""
+        _close(self.context, self._programs)
+        old = self.context
+        self.context = Context(None, old.options, old.strict, Host({}))
+        self.graph = without_weights(self.graph)
+        self._closer.detach()
+
+    def _program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
+        stats = self.context.stats
+        stats.dispatches = stats.host_nodes = 0
+        names = self.outputs if output_names is None else self.chosen(output_names)
+        key = (names, frozenset(values) if self.graph.optional_inputs else None)
+        if key not in self._programs:
+            self._check_outputs(names)
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.pop(next(iter(self._programs))).close()
+            self._programs[key] = Program(self.context, self.graph, set(values), names)
+        return self._programs[key]
 
     def _wanted_on_host(self, on_device: bool | Collection[str]) -> frozenset[str]:
         """The same object for the same request, by which stages know that nothing changed."""
@@ -142,7 +177,7 @@ class Runner:
                 raise InputError(f"the model has no output {name!r}; {cure}")
 
     def _disown(self) -> None:
-        self.lock = forks.Refusal()
+        self._turns.refuse_all()
         self._closer.detach()
 
 
@@ -173,6 +208,7 @@ def _drop(programs: dict[tuple[Any, ...], Program]) -> None:
 
 
 def _close(context: Context, programs: dict[tuple[Any, ...], Program]) -> None:
+    workers.settle()
     _drop(programs)
     if context.engine:
         context.engine.close()

@@ -116,9 +116,10 @@ class Stage:
             values[self.question] = values[self.question].numpy()
 
     def close(self) -> None:
-        if self.executable:
-            self.executable.close()
-            self.executable = None
+        """Whoever holds the stage lets go of it first, since it cannot run after this."""
+        executable, self.executable = self.executable, None
+        if executable:
+            executable.close()
 
 
 def _sizes_or_constant(tensor: Tensor) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,9 @@ import numpy as np
 import onnx
 
 from texelrt import backends
+from texelrt.backends import forks
 from texelrt.backends.base import Options, Stats
+from texelrt.backends.faults import LostDevice
 from texelrt.errors import InputError
 from texelrt.graph.convert import node_proto
 from texelrt.graph.model import Graph, Node, Port
@@ -22,6 +24,7 @@ from texelrt.host.nodes import Host
 from texelrt.primitives.types import Array
 from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program
+from texelrt.runtime.turns import Turns
 from texelrt.tensors.tensor import Placement, Tensor, unwrap, wrap
 
 OPSET = 25  # fixed, so that a newer onnx does not change what a call means
@@ -31,8 +34,9 @@ _MOST_PROGRAMS = 256
 _NONE: frozenset[str] = frozenset()
 
 stats = Stats()
-_workspaces: dict[Placement, Workspace] = {}
-_lock = threading.RLock()
+_workspaces: OrderedDict[Placement, Workspace] = OrderedDict()  # the newest is last
+_inherited: list[Workspace] = []  # from before a fork; dropping one would call its driver
+_turns = Turns("an op call")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Workspace:
         device, self._strict = place.device, place.strict
         self.plans = 0
         self._options = Options(place.flags, place.half, stats)
-        self._programs: dict[Hashable, tuple[Program, bool]] = {}
+        self._programs: OrderedDict[Hashable, tuple[Program, bool]] = OrderedDict()
         self._engine = None
         if device.backend != "host":
             module = backends.backend_module(device.backend)
@@ -65,7 +69,8 @@ class Workspace:
         key = operator, outputs, *names, *map(_attribute_key, sorted(attributes.items()))
         if key not in self._programs:
             self._programs[key] = self._program(_graph(operator, names, attributes, outputs))
-        program, tiny = self._programs[key] = self._programs.pop(key)  # now the newest
+        self._programs.move_to_end(key)
+        program, tiny = self._programs[key]
         stats.dispatches = stats.host_nodes = 0
         before = stats.plans_built
         try:
@@ -94,12 +99,8 @@ def run(
     attributes: Mapping[str, Any],
     outputs: int,
 ) -> list[Any]:
-    with _lock:
-        data = [unwrap(x, place) if isinstance(x, Tensor) else x for x in operands]
-        workspace = _workspace(place)
-        results = workspace.run(operator, data, attributes, outputs)
-        if workspace.plans > _MOST_PLANS:
-            _workspaces.pop(place).close()
+    data = [unwrap(x, place) if isinstance(x, Tensor) else x for x in operands]
+    results = _turns.take(_run, place, operator, data, attributes, outputs)
     # A result on the host may be a view of an operand that the caller can change.
     return [wrap(x.copy() if isinstance(x, np.ndarray) else x, place) for x in results]
 
@@ -107,23 +108,45 @@ def run(
 def upload(array: Array, place: Placement) -> Any:
     """The array as the device's result. It comes with another shape, so a kernel must write it."""
     other = array[None] if array.ndim == 1 else array.reshape(-1)
-    with _lock:
-        operands = other, np.array(array.shape, np.int64)
-        return _workspace(place).run(Operator("Reshape"), operands, {}, 1)[0]
+    operands = other, np.array(array.shape, np.int64)
+    return _turns.take(_run, place, Operator("Reshape"), operands, {}, 1)[0]
 
 
 def release() -> None:
-    with _lock:
-        while _workspaces:
-            _workspaces.popitem()[1].close()
+    _turns.take(_trim, 0)
 
 
-def _workspace(place: Placement) -> Workspace:
-    known = _workspaces.pop(place, None)
-    workspace = _workspaces[place] = known or Workspace(place)
-    if len(_workspaces) > _MOST_WORKSPACES:
-        _workspaces.pop(next(iter(_workspaces))).close()
-    return workspace
+def _run(place: Placement, *call: Any) -> list[Any]:
+    if place not in _workspaces:
+        _trim(_MOST_WORKSPACES - 1)
+        _workspaces[place] = Workspace(place)
+    _workspaces.move_to_end(place)
+    workspace = _workspaces[place]
+    try:
+        results = workspace.run(*call)
+    except LostDevice:
+        _workspaces.pop(place).close()  # so that the next call opens the device afresh
+        raise
+    if workspace.plans > _MOST_PLANS:
+        _workspaces.pop(place).close()
+    return results
+
+
+def _trim(most: int) -> None:
+    while len(_workspaces) > most:
+        _workspaces.popitem(last=False)[1].close()
+
+
+def _after_fork(turns: Turns) -> None:
+    """The child lacks the thread whose turn it may be, and must leave the engines alone."""
+    global _turns
+    _turns = Turns("an op call")
+    forks.on_fork(_turns, _after_fork)
+    _inherited.extend(_workspaces.values())
+    _workspaces.clear()
+
+
+forks.on_fork(_turns, _after_fork)
 
 
 def _attribute_key(item: tuple[str, Any]) -> Hashable:

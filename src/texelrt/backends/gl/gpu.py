@@ -12,7 +12,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar, cast
 
-from texelrt.backends import forks
+from texelrt.backends import forks, locks
 from texelrt.backends.base import Device
 from texelrt.backends.faults import LostDevice
 from texelrt.backends.gl.api import Api, ffi, generate
@@ -31,25 +31,29 @@ _RESET_QUERIES = {
     b"GL_ARB_robustness": "glGetGraphicsResetStatusARB",
 }
 
-_lock = threading.Lock()
 _gpus: list[Gpu] = []
 
 
 def gpus() -> list[Gpu]:
     """A device that was lost gets a new context."""
-    with _lock:
-        for index, old in enumerate(_gpus):
-            if old.lost:
-                _gpus[index] = _opened(old.display, index) or old
-        for display in [] if _gpus else Api().displays():
-            if gpu := _opened(display, len(_gpus)):
-                _gpus.append(gpu)
-        if not _gpus:
-            raise DeviceError(
-                "no EGL driver offers OpenGL ES 3.0 or OpenGL 3.3; "
-                "install your GPU's driver, or Mesa's (libegl-mesa0)"
-            )
-        return _gpus
+    return locks.holding(locks.drivers, _found)
+
+
+def _found() -> list[Gpu]:
+    for index, old in enumerate(_gpus):
+        if old.lost:
+            _gpus[index] = _opened(old.display, index) or old
+    found = list(_gpus)
+    for display in [] if found else Api().displays():
+        if gpu := _opened(display, len(found)):
+            found.append(gpu)
+    if not found:
+        raise DeviceError(
+            "no EGL driver offers OpenGL ES 3.0 or OpenGL 3.3; "
+            "install your GPU's driver, or Mesa's (libegl-mesa0)"
+        )
+    _gpus[:] = found
+    return found
 
 
 def _opened(display: Any, index: int) -> Gpu | None:

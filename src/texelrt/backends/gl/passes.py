@@ -11,7 +11,7 @@ import numpy as np
 
 from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import Parameters
-from texelrt.backends.faults import explained
+from texelrt.backends.faults import TENSOR_LOST, explained
 from texelrt.backends.gl import packing
 from texelrt.backends.gl.api import ffi
 from texelrt.backends.gl.gpu import Gpu
@@ -131,7 +131,7 @@ class Passes:
             elif isinstance(feed, GlArray) and feed.texture.gpu is self._gpu:
                 textures[tensor] = feed.texture
             else:
-                raise DeviceError("an input was on a device that was lost")
+                raise DeviceError(TENSOR_LOST)
         return textures
 
     def _draw(

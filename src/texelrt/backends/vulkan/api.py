@@ -9,7 +9,7 @@ from importlib import util
 from importlib.machinery import PathFinder
 from typing import Any
 
-from texelrt.backends.faults import LOST
+from texelrt.backends.faults import LOST, LostDevice
 from texelrt.errors import DeviceError
 
 CURE = (
@@ -40,11 +40,12 @@ vk: Any = lib  # the same object holds the constants
 NULL: Any = ffi.NULL
 __all__ = ["CURE", "NULL", "Structs", "check", "create", "ffi", "lib", "listed", "vk"]
 
+DEVICE_LOST = -4
 _FAILURES = {
     -1: "the host is out of memory",
     -2: "the device is out of memory",
     -3: "the driver failed to start",
-    -4: LOST,
+    DEVICE_LOST: LOST,
     -9: f"there is no Vulkan driver; {CURE}",
 }
 _WORD_BREAK = r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=[a-z])(?=[23](?![0-9]))"
@@ -52,7 +53,8 @@ _WORD_BREAK = r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=[a-z])(?=[23
 
 def check(result: int, call: str = "a call") -> None:
     if result < 0:
-        raise DeviceError(f"{_FAILURES.get(result, f'Vulkan error {result}')} (from {call})")
+        kind = LostDevice if result == DEVICE_LOST else DeviceError
+        raise kind(f"{_FAILURES.get(result, f'Vulkan error {result}')} (from {call})")
 
 
 @functools.cache

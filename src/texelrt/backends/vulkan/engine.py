@@ -55,8 +55,9 @@ class VulkanEngine:
         return Replay(plan, pipelines, weights, self._resources)
 
     def close(self) -> None:
-        for pipeline in self._shaders.compiled.values():
-            pipeline.destroy(self._gpu)
+        self._gpu.settle()
+        while self._shaders.compiled:
+            self._shaders.compiled.popitem()[1].destroy(self._gpu)
         self._weights.free()
         self._resources.free()
 

@@ -9,22 +9,38 @@ from typing import Any, Literal
 
 import numpy as np
 
+from texelrt.backends import locks
 from texelrt.backends.base import Stats
-from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, listed, vk
+from texelrt.backends.faults import TENSOR_LOST
+from texelrt.backends.vulkan.api import (
+    DEVICE_LOST,
+    NULL,
+    Structs,
+    check,
+    create,
+    ffi,
+    lib,
+    listed,
+    vk,
+)
+from texelrt.backends.vulkan.blocks import Block, Blocks
 from texelrt.backends.vulkan.physical import Physical, physical_devices
 from texelrt.errors import DeviceError
+from texelrt.plan.memory import aligned
 from texelrt.primitives.types import Array
 
 Purpose = Literal["device", "staging", "readback", "direct"]
 
 _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-_MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_VISIBLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
+_MAPPED = _VISIBLE | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 # For each purpose, the memory properties to look for, best first, as (wanted, unwanted).
 _MEMORY: dict[Purpose, list[tuple[int, int]]] = {
     "device": [(_LOCAL, _MAPPED), (_LOCAL, 0), (0, 0)],
     "staging": [(_MAPPED | _CACHED, 0), (_MAPPED, _LOCAL), (_MAPPED, 0)],
-    "readback": [(_MAPPED | _CACHED, 0), (_MAPPED, 0)],
+    # Uncached memory is many times slower to read, which costs more than invalidating does.
+    "readback": [(_MAPPED | _CACHED, 0), (_VISIBLE | _CACHED, 0), (_MAPPED, 0)],
     "direct": [(_MAPPED | _LOCAL, 0), (_MAPPED, 0)],  # the host writes it and shaders read it
 }
 _USAGE = (
@@ -35,18 +51,20 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
 _FOREVER = 2**64 - 1
-_NOT_READY, _LOST = 1, -4
+_NOT_READY = 1
 _POLL_SECONDS = 0.005
 
 _opened: dict[int, Gpu] = {}
-_opening = threading.Lock()
 
 
 def open_gpu(index: int) -> Gpu:
-    with _opening:
-        if index not in _opened or _opened[index].lost:
-            _opened[index] = Gpu(physical_devices()[index])
-        return _opened[index]
+    return locks.holding(locks.drivers, _open, index)
+
+
+def _open(index: int) -> Gpu:
+    if index not in _opened or _opened[index].lost:
+        _opened[index] = Gpu(physical_devices()[index])
+    return _opened[index]
 
 
 class Gpu:
@@ -62,7 +80,9 @@ class Gpu:
         self.handle = self._create()
         queue = ffi.new("VkQueue*")
         lib.vkGetDeviceQueue(self.handle, self.family, 0, queue)
-        self.queue, self.queue_lock = queue[0], threading.Lock()
+        self.queue, self.queue_lock = queue[0], threading.RLock()
+        self.submitted: set[Queue] = set()  # those whose work may be under way
+        self.blocks = Blocks(self)
         self._memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
         lib.vkGetPhysicalDeviceMemoryProperties(physical.handle, self._memory)
         # With unified memory or a resizable BAR, inputs need no staging.
@@ -96,9 +116,20 @@ class Gpu:
                     return index
         raise DeviceError(f"the device has no memory fit for {purpose} use")
 
+    def is_coherent(self, kind: int) -> bool:
+        return bool(self._memory.memoryTypes[kind].propertyFlags & _MAPPED == _MAPPED)
+
+    def settle(self) -> None:
+        """Comes before anything is destroyed, since an exception may have cut a wait short."""
+        if any(not queue.waiting.locked() for queue in list(self.submitted)):
+            self.wait_idle()
+
+    def wait_idle(self) -> None:
+        locks.holding(self.queue_lock, lib.vkQueueWaitIdle, self.queue)
+
 
 class Buffer:
-    """A buffer with memory of its own."""
+    """The host has the `bytes` of any but a "device" one."""
 
     def __init__(self, gpu: Gpu, size: int, purpose: Purpose, stats: Stats) -> None:
         self.gpu, self.size, self._stats = gpu, size, stats
@@ -108,38 +139,56 @@ class Buffer:
             "Buffer", gpu.handle, new("VkBufferCreateInfo", size=size, usage=_USAGE)
         )
         lib.vkGetBufferMemoryRequirements(gpu.handle, self.handle, needs)
-        kind = gpu.memory_type(purpose, needs.memoryTypeBits)
-        info = new("VkMemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=kind)
+        kind, mapped = gpu.memory_type(purpose, needs.memoryTypeBits), purpose != "device"
         try:
-            self._memory = create("DeviceMemory", gpu.handle, info, "vkAllocateMemory")
-        except DeviceError as error:
+            block, offset = gpu.blocks.take(kind, mapped, needs, stats)
+        except DeviceError:
             lib.vkDestroyBuffer(gpu.handle, self.handle, NULL)
-            raise DeviceError(f"{error}: {size:,} more bytes were needed") from None
+            raise
+        self._slot: tuple[Block, int] | None = block, offset
         check(
-            lib.vkBindBufferMemory(gpu.handle, self.handle, self._memory, 0), "vkBindBufferMemory"
+            lib.vkBindBufferMemory(gpu.handle, self.handle, block.handle, offset),
+            "vkBindBufferMemory",
         )
-        stats.allocations += 1
         stats.device_bytes += self._counted
-        if purpose != "device":
-            pointer = ffi.new("void**")
-            check(lib.vkMapMemory(gpu.handle, self._memory, 0, size, 0, pointer), "vkMapMemory")
-            self.bytes: Array = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
+        self.coherent = gpu.is_coherent(kind)  # if not, the host calls `fetch` and `publish`
+        if mapped:
+            self.bytes: Array = np.frombuffer(ffi.buffer(block.address + offset, size), np.uint8)
+
+    def fetch(self, size: int) -> None:
+        """Lets the host see what the device wrote to the first bytes."""
+        self._synchronize("vkInvalidateMappedMemoryRanges", size)
+
+    def publish(self) -> None:
+        """Lets the device see what the host wrote."""
+        self._synchronize("vkFlushMappedMemoryRanges", self.size)
+
+    def _synchronize(self, function: str, size: int) -> None:
+        if self._slot and not self.coherent:
+            (block, offset), new = self._slot, Structs()
+            part = new(
+                "VkMappedMemoryRange", memory=block.handle, offset=offset, size=aligned(size)
+            )
+            check(getattr(lib, function)(self.gpu.handle, 1, part), function)
 
     def read(self, offset: int, size: int) -> Array:
         queue, readback = Queue(self.gpu, Stats()), Buffer(self.gpu, size, "readback", Stats())
         try:
             queue.copy([(self, offset, readback, 0, size)])
+            readback.fetch(size)
             return readback.bytes.copy()
         finally:
             readback.free()
             queue.close()
 
     def free(self) -> None:
-        if self.handle is not None:
-            lib.vkDestroyBuffer(self.gpu.handle, self.handle, NULL)
-            lib.vkFreeMemory(self.gpu.handle, self._memory, NULL)
+        self.gpu.settle()
+        slot, self._slot = self._slot, None
+        if slot:
             self._stats.device_bytes -= self._counted
-            self.handle = None
+            lib.vkDestroyBuffer(self.gpu.handle, self.handle, NULL)
+            self.handle, (block, offset) = None, slot
+            block.vacant.append(offset)
 
 
 # A stage, and what it does to memory.
@@ -174,6 +223,7 @@ class Queue:
         self._submit = new("VkSubmitInfo", pCommandBuffers=self._commands)
         self._barriers: dict[tuple[tuple[Stage, ...], ...], tuple[int, int, Any]] = {}
         self._scratch = self.allocate()
+        self.waiting = threading.Lock()  # held from a submit to the end of its wait
 
     def allocate(self) -> Any:
         new, handle = Structs(), ffi.new("VkCommandBuffer*")
@@ -184,9 +234,12 @@ class Queue:
         return handle[0]
 
     def release(self, commands: Sequence[Any]) -> None:
+        self.settle()
         lib.vkFreeCommandBuffers(self.gpu.handle, self._pool, len(commands), list(commands))
 
     def begin(self, commands: Any) -> None:
+        self.settle()
+        lib.vkResetCommandBuffer(commands, 0)  # an exception may have left it recording
         check(lib.vkBeginCommandBuffer(commands, self._begin), "vkBeginCommandBuffer")
 
     def end(self, commands: Any) -> None:
@@ -213,7 +266,7 @@ class Queue:
         for source, start, target, offset, size in copies:
             regions.setdefault((source, target), []).append((start, offset, size))
         if any(source.gpu is not self.gpu for source, _ in regions):
-            raise DeviceError("a tensor was on a device that was lost; make it again")
+            raise DeviceError(TENSOR_LOST)
         self.begin(commands)
         self.barrier(commands, (COMPUTE, TRANSFER), (TRANSFER,))
         for (source, target), parts in regions.items():
@@ -227,27 +280,35 @@ class Queue:
 
     def run(self, commands: Sequence[Any]) -> None:
         """One submit, and the wait for it."""
-        gpu = self.gpu
+        self.settle()
         self._commands[0 : len(commands)] = commands
         self._submit.commandBufferCount = len(commands)
         self._stats.submits += 1
-        result = _LOST
-        try:
-            if not gpu.lost:
-                with gpu.queue_lock:
-                    result = lib.vkQueueSubmit(gpu.queue, 1, self._submit, self._fence[0])
-            if result >= 0:
-                self._poll()
-                result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)
-        except BaseException:  # Ctrl-C, and the work may or may not be under way
-            with gpu.queue_lock:
-                lib.vkQueueWaitIdle(gpu.queue)
-            raise
-        finally:
-            lib.vkResetFences(gpu.handle, 1, self._fence)
+        result = DEVICE_LOST if self.gpu.lost else locks.holding(self.waiting, self._run)
         if result < 0:
-            gpu.lost |= result == _LOST
+            self.gpu.lost |= result == DEVICE_LOST
             check(result, "running commands")
+
+    def _run(self) -> int:
+        gpu = self.gpu
+        gpu.submitted.add(self)
+        result: int = locks.holding(
+            gpu.queue_lock, lib.vkQueueSubmit, gpu.queue, 1, self._submit, self._fence[0]
+        )
+        if result >= 0:
+            self._poll()
+            result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)
+        if result >= 0:
+            lib.vkResetFences(gpu.handle, 1, self._fence)
+            gpu.submitted.discard(self)
+        return result
+
+    def settle(self) -> None:
+        """Comes before the host touches what the last submit used, which may be under way."""
+        if self in self.gpu.submitted:
+            self.gpu.wait_idle()
+            lib.vkResetFences(self.gpu.handle, 1, self._fence)
+            self.gpu.submitted.discard(self)
 
     def _poll(self) -> None:
         """Waking from a sleep costs tens of microseconds, which is much of a short run."""
@@ -258,5 +319,7 @@ class Queue:
                 pass
 
     def close(self) -> None:
-        lib.vkDestroyFence(self.gpu.handle, self._fence[0], NULL)
-        lib.vkDestroyCommandPool(self.gpu.handle, self._pool, NULL)
+        self.settle()
+        fence, pool, self._fence[0], self._pool = self._fence[0], self._pool, NULL, NULL
+        lib.vkDestroyFence(self.gpu.handle, fence, NULL)
+        lib.vkDestroyCommandPool(self.gpu.handle, pool, NULL)

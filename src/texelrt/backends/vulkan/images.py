@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from texelrt.backends.base import Stats
+from texelrt.backends.faults import explained
 from texelrt.backends.memory import Arena
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, Gpu
@@ -71,11 +72,12 @@ class ImageMemory:
         try:
             self.handle = create("DeviceMemory", gpu.handle, info, "vkAllocateMemory")
         except DeviceError as error:
-            raise DeviceError(f"{error}: {size:,} more bytes were needed") from None
+            raise explained(error, f"{size:,} more bytes were needed") from None
         stats.allocations += 1
         stats.device_bytes += size
 
     def free(self) -> None:
+        self._gpu.settle()
         lib.vkFreeMemory(self._gpu.handle, self.handle, NULL)
         self._stats.device_bytes -= self.size
 

@@ -13,6 +13,7 @@ from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import Numbers, Parameters, fixed_grid, write_array
 from texelrt.backends.memory import Arena, BufferArray, Pool, reserve_all
 from texelrt.backends.pace import Pace
+from texelrt.backends.status import StatusWords
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, HOST, Buffer, Copy, Queue
 from texelrt.backends.vulkan.images import Image, ImageMemory, Images
@@ -21,7 +22,6 @@ from texelrt.errors import DeviceError
 from texelrt.plan import memory
 from texelrt.plan.memory import ALIGNMENT, Place
 from texelrt.plan.plan import Plan
-from texelrt.plan.status import failure
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 
@@ -60,6 +60,9 @@ class Resources:
 
 
 class Replay:
+    """An exception may come between any two lines. So `_symbols`, `_generation` and `_transfers`
+    are made invalid before what they stand for changes, and valid only when that is complete."""
+
     def __init__(
         self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
     ) -> None:
@@ -76,7 +79,7 @@ class Replay:
         self._symbols: Sequence[int] | None = None
         self._generation = -1
         self._transfers: list[Any] | None = None  # the command buffers, while their copies hold
-        self._checked = [step for step in plan.steps if step.program.errors]
+        self._status = StatusWords(plan, self._gpu.physical.limits.minStorageBufferOffsetAlignment)
         self._buffers: list[Buffer] = []
         self._commands = [self._queue.allocate() for _ in range(5)]
         self._any_shape, self._one_shape, self._part, self._upload, self._download = self._commands
@@ -87,14 +90,20 @@ class Replay:
     def run(
         self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
     ) -> list[Data]:
+        self._queue.settle()
         if symbols != self._symbols or self._generation != self._shared.generation:
             self._resize(symbols)
         kept = self._keep(resident) if True in resident else {}
+        if status := self._status.clear:
+            self._words[:] = status
+            self._buffers[1].publish()
         submit = self._run_in_parts if self._pace.is_long else self._queue.run
         submit(self._transfer(feeds, kept))
         self._shared.stats.dispatches += len(self._pipelines)
-        if self._checked and self._status.any():
-            self._fail()
+        for buffer, size in self._incoherent:
+            buffer.fetch(size)
+        if status:
+            self._status.check(self._words)
         return [
             kept[at] if at in kept else view.astype(dtype)
             for at, (view, dtype) in enumerate(self._results)
@@ -112,19 +121,13 @@ class Replay:
             after = commands[at + 1 :] if part.stop == count else []
             self._queue.run([*before, self._part, *after])
 
-    def _fail(self) -> None:
-        codes = self._status.tolist()
-        self._status[:] = 0
-        raise failure(self._checked, codes)
-
     def _resize(self, symbols: Sequence[int]) -> None:
         self._symbols = self._transfers = None
         numbers = self._numbers = self._parameters.evaluate(symbols)
-        if len(self._buffers) < 1 + bool(self._checked):
-            self._allocate()
+        self._allocate()
+        generation, self._generation = self._generation, -1
         outgrown = self._images.grow(symbols) | any(map(int.__gt__, numbers.sizes, self._room))
-        if outgrown or self._generation != self._shared.generation:
-            self._generation = -1
+        if outgrown or generation != self._shared.generation:
             self._room = self._parameters.grown(self._room, numbers)
             try:
                 self._arrange()
@@ -136,10 +139,11 @@ class Replay:
             self._record(self._one_shape, literal=True)
             self._recorded_for = symbols
             self._shared.stats.recordings += 1
-            self._generation = self._shared.generation
+        self._generation = self._shared.generation
         self._buffers[0].bytes[: numbers.parameters.nbytes] = numbers.parameters.view(np.uint8)
         self._main = self._one_shape if symbols == self._recorded_for else self._any_shape
         self._results = self._result_views(numbers)
+        self._incoherent = self._to_fetch()
         self._pace.resize(symbols)
         self._symbols = symbols
 
@@ -154,12 +158,16 @@ class Replay:
         if not self._buffers:
             size = self._parameters.bytes + ALIGNMENT
             self._buffers.append(Buffer(self._gpu, size, "direct", stats))
-        if self._checked:
-            self._buffers.append(
-                Buffer(self._gpu, ALIGNMENT * len(self._checked), "readback", stats)
-            )
-            self._status = self._buffers[1].bytes.view(np.uint32)[:: ALIGNMENT // 4]
-            self._status[:] = 0
+        if size := len(self._status.clear):
+            if len(self._buffers) == 1:
+                self._buffers.append(Buffer(self._gpu, size, "readback", stats))
+            self._words = self._buffers[1].bytes.data
+
+    def _to_fetch(self) -> list[tuple[Buffer, int]]:
+        """What a run writes for the host to memory that is not coherent: a buffer, and how much."""
+        written = zip(self._shared.readback.blocks, memory.block_sizes(self._outputs), strict=False)
+        status = [(buffer, buffer.size) for buffer in self._buffers[1:]]
+        return [pair for pair in (*written, *status) if not pair[0].coherent]
 
     def _arrange(self) -> None:
         plan, shared, block = self._plan, self._shared, self._gpu.physical.block_bytes
@@ -187,7 +195,7 @@ class Replay:
         return uniforms + [
             (self._images.made.get(tensor) or self._ranges[tensor])
             if tensor
-            else (self._buffers[1], ALIGNMENT * self._checked.index(step), 16)
+            else (self._buffers[1], *self._status.place(at))
             for tensor in step.program.tensors
         ]
 
@@ -230,7 +238,7 @@ class Replay:
                 lib.vkCmdWriteTimestamp(
                     commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, at + 1
                 )
-        if self._checked:
+        if self._status.clear:
             queue.barrier(commands, (COMPUTE,), (HOST,))
         queue.end(commands)
 
@@ -261,6 +269,7 @@ class Replay:
             else:
                 on_device = True
         if on_device or self._transfers is None:
+            self._transfers = None
             uploads = self._uploads(feeds)
             if uploads:
                 self._queue.record_copies(self._upload, uploads)

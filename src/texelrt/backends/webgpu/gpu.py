@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from texelrt.backends import locks
 from texelrt.backends.base import Stats
 from texelrt.backends.faults import LOST, LostDevice
 from texelrt.backends.webgpu.adapters import Adapter, adapters
@@ -29,7 +30,6 @@ _USAGE: dict[Purpose, int] = {
 _MAP_MODES = {"staging": lib.WGPUMapMode_Write, "readback": lib.WGPUMapMode_Read}
 
 _opened: dict[int, Gpu] = {}
-_opening = threading.Lock()
 # wgpu reports an error through a callback, on the thread whose call caused it.
 _errors: dict[int, str | BaseException] = {}
 
@@ -49,27 +49,26 @@ def _interrupted(kind: type, exception: BaseException, traceback: object) -> Non
     _errors[threading.get_ident()] = exception
 
 
-_ON_ERROR = ffi.callback("WGPUUncapturedErrorCallback", lambda *args: _report(args[2]))
+_ON_ERROR = ffi.callback(
+    "WGPUUncapturedErrorCallback", lambda *args: _report(args[2]), onerror=_interrupted
+)
 _ON_MAPPED = ffi.callback("WGPUBufferMapCallback", _mapped, onerror=_interrupted)
 _MAPPING = new("BufferMapCallbackInfo", callback=_ON_MAPPED)
 
 
-def check(doing: str) -> None:
-    """Raises what wgpu has reported. It would abort the process if given the faulty object."""
-    if _errors and (message := _errors.pop(threading.get_ident(), None)) is not None:
-        raise DeviceError(f"{doing} failed: {message}") if isinstance(message, str) else message
-
-
 def open_gpu(index: int) -> Gpu:
-    with _opening:
-        if index not in _opened or _opened[index].lost:
-            _opened[index] = Gpu(adapters()[index])
-        return _opened[index]
+    return locks.holding(locks.drivers, _open, index)
+
+
+def _open(index: int) -> Gpu:
+    if index not in _opened or _opened[index].lost:
+        _opened[index] = Gpu(adapters()[index])
+    return _opened[index]
 
 
 class Gpu:
     def __init__(self, adapter: Adapter) -> None:
-        self.lost = False
+        self.lost = ""  # or why
         self._on_loss = ffi.callback("WGPUDeviceLostCallback", lambda *args: self._lose(args[2]))
         self.adapter, self.handle = adapter, _request_device(adapter, self._on_loss)
         self.queue = lib.wgpuDeviceGetQueue(self.handle)
@@ -78,58 +77,88 @@ class Gpu:
         self._lock = threading.RLock()
 
     def _lose(self, message: Any) -> None:
-        self.lost = True
-        _errors[threading.get_ident()] = LostDevice(f"{LOST} ({text(message)})")
+        self.lost = f"{LOST} ({text(message)})"
+
+    def begin(self) -> None:
+        """Comes before calls that `check` follows. It drops what an exception left unchecked."""
+        if _errors:
+            _errors.pop(threading.get_ident(), None)
+
+    def check(self, doing: str) -> None:
+        """Raises what wgpu has reported. It would abort the process if given the faulty object."""
+        message = _errors.pop(threading.get_ident(), None) if _errors else None
+        if isinstance(message, BaseException):
+            if isinstance(message, LostDevice):
+                self.lost = self.lost or LOST
+            raise message
+        if self.lost:
+            raise LostDevice(self.lost)
+        if message is not None:
+            raise DeviceError(f"{doing} failed: {message}")
 
     def encode(self, record: Callable[[Any], None]) -> Any:
         """A command buffer, which can be submitted once."""
+        self.begin()
         encoder = lib.wgpuDeviceCreateCommandEncoder(self.handle, NULL)
         try:
             record(encoder)
             commands = lib.wgpuCommandEncoderFinish(encoder, NULL)
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
-        check("encoding commands")
+        self.check("encoding commands")
         return ffi.gc(commands, lib.wgpuCommandBufferRelease)
 
     def run(
         self, commands: Any, mapped: Sequence[Buffer], meanwhile: Callable[[], None] | None = None
     ) -> None:
         """One submit, and the wait for it. `mapped` are the host's buffers that it copies."""
-        with self._lock:
-            if self.lost:
-                raise LostDevice
-            try:
-                for buffer in mapped:
-                    buffer.unmap()
-                lib.wgpuQueueSubmit(self.queue, 1, [commands])
-                if meanwhile:
-                    meanwhile()
-                self._wait_for(mapped)
-            except BaseException:
-                self._map_afresh(mapped)
-                raise
+        self.settle(mapped)
+        locks.holding(self._lock, self._run, commands, mapped, meanwhile)
+
+    def _run(
+        self, commands: Any, mapped: Sequence[Buffer], meanwhile: Callable[[], None] | None
+    ) -> None:
+        self.begin()
+        for buffer in mapped:
+            buffer.unmap()
+        self.check("running commands")  # a submit to a lost device ends the process
+        lib.wgpuQueueSubmit(self.queue, 1, [commands])
+        if meanwhile:
+            meanwhile()
+        self._wait_for(mapped)
 
     def _wait_for(self, mapped: Sequence[Buffer]) -> None:
         for buffer in mapped:
             buffer.request_map()
-        lib.wgpuDevicePoll(self.handle, True, NULL)
-        check("running commands")
+        self.poll()
+        self.check("running commands")
         for buffer in mapped:
             buffer.take_map()
 
-    def _map_afresh(self, mapped: Sequence[Buffer]) -> None:
-        """Ctrl-C can leave a buffer mapped, unmapped or on its way."""
+    def poll(self) -> None:
+        """Waits for all that was submitted, and ends the mappings that were asked for."""
         if not self.lost:
-            lib.wgpuDevicePoll(self.handle, True, NULL)
-            for buffer in mapped:
-                lib.wgpuBufferUnmap(buffer.handle)
-            _errors.pop(threading.get_ident(), None)  # some were not mapped
-            self._wait_for(mapped)
+            locks.holding(self._lock, lib.wgpuDevicePoll, self.handle, True, NULL)
+
+    def settle(self, mapped: Sequence[Buffer]) -> None:
+        """Maps afresh those that an exception left mapped, unmapped or on their way."""
+        for buffer in mapped:
+            if not buffer.settled:
+                locks.holding(self._lock, self._map_afresh, buffer)
+
+    def _map_afresh(self, buffer: Buffer) -> None:
+        self.begin()
+        self.poll()
+        self.check("running commands")
+        lib.wgpuBufferUnmap(buffer.handle)
+        self.begin()  # it is an error if it was not mapped
+        self._wait_for([buffer])
 
     def write(self, buffer: Buffer, array: Array) -> None:
         """It takes effect before the next submit."""
+        self.begin()
         lib.wgpuQueueWriteBuffer(self.queue, buffer.handle, 0, ffi.from_buffer(array), array.nbytes)
+        self.check("writing to a buffer")
 
     def copy(self, copies: Sequence[Copy]) -> None:
         ends = dict.fromkeys(buffer for copy in copies for buffer in (copy[0], copy[2]))
@@ -148,9 +177,13 @@ def _request_device(adapter: Adapter, on_loss: Any) -> Any:
         uncapturedErrorCallbackInfo={"callback": _ON_ERROR},
     )
     answer = ffi.callback(
-        "WGPURequestDeviceCallback", lambda *args: answers.append((args[1], text(args[2])))
+        "WGPURequestDeviceCallback",
+        lambda *args: answers.append((args[1], text(args[2]))),
+        onerror=_interrupted,
     )
     lib.wgpuAdapterRequestDevice(adapter.handle, descriptor, {"callback": answer})
+    if not answers and isinstance(error := _errors.pop(threading.get_ident(), None), BaseException):
+        raise error
     ((handle, message),) = answers  # wgpu answers before it returns
     if not handle:
         raise DeviceError(f"{adapter.device.name} could not be opened: {message}")
@@ -164,16 +197,19 @@ class Buffer:
         self.gpu, self.size, self.purpose, self._stats = gpu, aligned(size), purpose, stats
         self._counted = 0 if purpose in _MAP_MODES else self.size
         self._mapped = False
+        self.settled = True  # false from before a submit until it is mapped again
         self._address = None
+        gpu.begin()
         descriptor = new("BufferDescriptor", usage=_USAGE[purpose], size=self.size)
         self.handle = lib.wgpuDeviceCreateBuffer(gpu.handle, descriptor)
-        check(f"allocating {self.size:,} more bytes")
+        gpu.check(f"allocating {self.size:,} more bytes")
         stats.allocations += 1
         stats.device_bytes += self._counted
         if purpose == "staging":
             gpu.run(gpu.encode(lambda encoder: None), [self])
 
     def unmap(self) -> None:
+        self.settled = False
         if self._mapped:
             self._mapped = False
             lib.wgpuBufferUnmap(self.handle)
@@ -182,14 +218,14 @@ class Buffer:
         lib.wgpuBufferMapAsync(self.handle, _MAP_MODES[self.purpose], 0, self.size, _MAPPING[0])
 
     def take_map(self) -> None:
-        self._mapped = True
         if self.purpose == "staging":
             address = lib.wgpuBufferGetMappedRange(self.handle, 0, self.size)
         else:
             address = lib.wgpuBufferGetConstMappedRange(self.handle, 0, self.size)
         if address != self._address:
-            self._address = address
+            self._address = None
             self.bytes: Array = np.frombuffer(ffi.buffer(address, self.size), np.uint8)
+        self._address, self._mapped, self.settled = address, True, True
 
     def read(self, offset: int, size: int) -> Array:
         readback = Buffer(self.gpu, size, "readback", Stats())
@@ -200,12 +236,14 @@ class Buffer:
             readback.free()
 
     def free(self) -> None:
-        if self.handle is not None:
-            # Releasing alone would leave the memory with the bind groups of idle plans.
-            lib.wgpuBufferDestroy(self.handle)
-            lib.wgpuBufferRelease(self.handle)
+        if not self.settled:
+            self.gpu.poll()  # or its mapping would fail, in the middle of another's call
+        handle, self.handle = self.handle, None
+        if handle is not None:
             self._stats.device_bytes -= self._counted
-            self.handle = None
+            # Releasing alone would leave the memory with the bind groups of idle plans.
+            lib.wgpuBufferDestroy(handle)
+            lib.wgpuBufferRelease(handle)
 
 
 # From a buffer and an offset, to a buffer and an offset, so many bytes.

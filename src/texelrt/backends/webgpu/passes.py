@@ -15,8 +15,10 @@ import numpy as np
 
 from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import Parameters, write_array
+from texelrt.backends.faults import TENSOR_LOST
 from texelrt.backends.memory import Arena, BufferArray, Pool, reserve_all
 from texelrt.backends.pace import Pace
+from texelrt.backends.status import StatusWords
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new
 from texelrt.backends.webgpu.gpu import Buffer, Copy, Gpu, Purpose, record_copies
 from texelrt.backends.webgpu.pipelines import Pipeline, Range, bind_group
@@ -24,7 +26,6 @@ from texelrt.errors import DeviceError
 from texelrt.plan import memory
 from texelrt.plan.memory import ALIGNMENT, Place
 from texelrt.plan.plan import Plan
-from texelrt.plan.status import failure
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 
@@ -62,6 +63,9 @@ class Resources:
 
 
 class Passes:
+    """An exception may come between any two lines. So `_symbols` and `_generation` are made invalid
+    before what they stand for changes, and valid only when that is complete."""
+
     def __init__(
         self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
     ) -> None:
@@ -74,9 +78,9 @@ class Passes:
         self._ranges = dict(weights)
         self._symbols: Sequence[int] | None = None
         self._generation = -1
-        self._checked = [step for step in plan.steps if step.program.errors]
+        self._status = StatusWords(plan, self._gpu.adapter.limits.minStorageBufferOffsetAlignment)
         self._uniforms = shared.allocate(self._parameters.bytes + ALIGNMENT, "uniform")
-        self._status = shared.allocate(ALIGNMENT * max(1, len(self._checked)))
+        self._words = shared.allocate(max(1, len(self._status.clear)))
         self._all = range(len(pipelines))
         self._groups: list[Any] = []
         self._dispatches: list[Dispatch] = []
@@ -98,6 +102,7 @@ class Passes:
         if True in resident:
             wanted = {at: (outputs[at], shapes[at]) for at, stays in enumerate(resident) if stays}
             kept = shared.pool.arrays(wanted)
+        self._gpu.settle(self._mapped)
         self._write(feeds)
         # Commands that are ready are for a whole run, which the pace has already allowed.
         for part in self._pace.parts() if self._pace.is_long and not self._next else [self._all]:
@@ -106,8 +111,9 @@ class Passes:
             self._gpu.run(commands, self._mapped, partial(self._prepare, feeds) if again else None)
             shared.stats.submits += 1
         shared.stats.dispatches += len(self._pipelines)
-        if self._checked:
-            self._check_status()
+        if self._status.clear:
+            block, offset, _ = _range(shared.readback, self._outputs[-1])
+            self._status.check(block.bytes.data[offset : offset + len(self._status.clear)])
         return [kept[at] if at in kept else self._result(at) for at in range(len(outputs))]
 
     def _end_streak(self) -> None:
@@ -129,14 +135,6 @@ class Passes:
         data = self._shared.readback.blocks[place.block].bytes
         view = np.ndarray(self._numbers.shapes[at], tensor.storage.dtype, data, place.offset)
         return view.astype(tensor.dtype)
-
-    def _check_status(self) -> None:
-        block, offset, size = _range(self._shared.readback, self._outputs[-1])
-        codes = block.bytes[offset : offset + size].view(np.uint32)[:: ALIGNMENT // 4].tolist()
-        if any(codes):
-            self._end_streak()  # which would fail again
-            self._gpu.write(self._status, np.zeros(size, np.uint8))
-            raise failure(self._checked, codes)
 
     def _resize(self, symbols: Sequence[int]) -> None:
         self._symbols = None
@@ -166,7 +164,7 @@ class Passes:
         # A dispatch may not read and write one buffer, so tensors alive together share none.
         working = memory.arrange(room, self._alive_with, block_bytes=0)
         self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
-        sizes = [room[tensor] for tensor in plan.outputs] + [ALIGNMENT * len(self._checked)]
+        sizes = [room[tensor] for tensor in plan.outputs] + [len(self._status.clear)]
         self._outputs = memory.side_by_side(sizes, block)
         inputs = dict.fromkeys([shared.inputs, shared.staging], self._inputs)
         reserve_all({shared.working: working.values(), shared.readback: self._outputs, **inputs})
@@ -184,9 +182,7 @@ class Passes:
         step = self._plan.steps[at]
         size = memory.aligned(4 * len(step.program.uniforms) or 4)
         return [(self._uniforms, self._parameters.uniforms[at], size)] + [
-            self._ranges[tensor]
-            if tensor
-            else (self._status, ALIGNMENT * self._checked.index(step), 16)
+            self._ranges[tensor] if tensor else (self._words, *self._status.place(at))
             for tensor in step.program.tensors
         ]
 
@@ -199,6 +195,10 @@ class Passes:
         def record(encoder: Any) -> None:
             if part.start == 0:
                 record_copies(encoder, self._uploads(feeds))
+                if self._status.clear:
+                    lib.wgpuCommandEncoderClearBuffer(
+                        encoder, self._words.handle, 0, self._words.size
+                    )
             _record_pass(encoder, self._dispatches[part.start : part.stop])
             if part.stop == self._all.stop:
                 record_copies(encoder, self._downloads(kept))
@@ -211,6 +211,8 @@ class Passes:
             source = shared.staging.blocks[place.block], place.offset
             if isinstance(feed, BufferArray):
                 source = feed.lease.buffer, feed.offset
+                if source[0].gpu is not self._gpu:
+                    raise DeviceError(TENSOR_LOST)
             copies.append((*source, shared.inputs.blocks[place.block], place.offset, size))
         return copies
 
@@ -222,8 +224,8 @@ class Passes:
             if at in kept:
                 target = kept[at].lease.buffer, kept[at].offset
             copies.append((*self._ranges[tensor][:2], *target, sizes[tensor]))
-        if self._checked:
-            copies.append((self._status, 0, *_range(readback, self._outputs[-1])))
+        if self._status.clear:
+            copies.append((self._words, 0, *_range(readback, self._outputs[-1])))
         return copies
 
     def profile(self, symbols: Sequence[int], feeds: Sequence[Data]) -> list[float]:
@@ -242,7 +244,7 @@ class Passes:
             self._end_streak()
         self._groups, self._dispatches = [], []
         self._uniforms.free()
-        self._status.free()
+        self._words.free()
 
 
 def _range(arena: Arena[Buffer], place: Place) -> Range:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from texelrt.backends.webgpu.api import ffi, lib, new
-from texelrt.backends.webgpu.gpu import Buffer, Gpu, check
+from texelrt.backends.webgpu.gpu import Buffer, Gpu
 from texelrt.shader import wgsl
 from texelrt.shader.ir import Shader
 
@@ -31,6 +31,7 @@ def _create(gpu: Gpu, kind: str, **members: Any) -> Any:
 
 
 def compile_pipeline(gpu: Gpu, shader: Shader) -> Pipeline:
+    gpu.begin()
     kinds = [lib.WGPUBufferBindingType_Uniform] + [_STORAGE[m.writable] for m in shader.bindings]
     entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(kinds))
     for at, (entry, kind) in enumerate(zip(entries, kinds, strict=True)):
@@ -41,7 +42,7 @@ def compile_pipeline(gpu: Gpu, shader: Shader) -> Pipeline:
     module = _module(gpu, shader)
     stage = {"module": module, "entryPoint": (_MAIN, 4)}
     handle = _create(gpu, "ComputePipeline", layout=layout, compute=stage)
-    check("making the pipeline")
+    gpu.check("making the pipeline")
     return Pipeline(handle, group)
 
 
@@ -60,6 +61,7 @@ def _module(gpu: Gpu, shader: Shader) -> Any:
 
 def bind_group(gpu: Gpu, pipeline: Pipeline, ranges: Sequence[Range]) -> Any:
     """`ranges` are the uniform block and then the buffers."""
+    gpu.begin()
     members = [
         (ffi.NULL, at, buffer.handle, offset, size)
         for at, (buffer, offset, size) in enumerate(ranges)
@@ -68,5 +70,5 @@ def bind_group(gpu: Gpu, pipeline: Pipeline, ranges: Sequence[Range]) -> Any:
     group = _create(
         gpu, "BindGroup", layout=pipeline.layout, entryCount=len(ranges), entries=entries
     )
-    check("binding buffers")
+    gpu.check("binding buffers")
     return group
