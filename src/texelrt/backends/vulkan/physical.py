@@ -17,7 +17,10 @@ _KINDS = ("other", "integrated", "discrete", "virtual", "software")
 # The features that we use where they are offered: an extension, its struct, and the members.
 _FEATURES = {
     "VK_KHR_shader_float16_int8": ("ShaderFloat16Int8Features", ["shaderFloat16"]),
-    "VK_KHR_vulkan_memory_model": ("VulkanMemoryModelFeatures", ["vulkanMemoryModel"]),
+    "VK_KHR_vulkan_memory_model": (
+        "VulkanMemoryModelFeatures",
+        ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],  # a scatter's atomics need both
+    ),
     "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", ["cooperativeMatrix"]),
     "VK_EXT_subgroup_size_control": (
         "SubgroupSizeControlFeatures",
