@@ -52,3 +52,44 @@ def test_wrong_inputs_are_a_clear_error(inputs):
 @pytest.mark.parametrize(("op_type", "inputs", "options"), CASES[1::4])
 def test_on_the_host_back_end(op_type, inputs, options):
     check_op({"backend": "host", "strict": False}, op_type, *inputs, **MICROSOFT | options)
+
+
+def test_every_activation_of_fused_gemm(language):
+    parameters = dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), "")
+    parameters |= dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), "alpha")
+    parameters |= dict.fromkeys(("HardSigmoid", "ParametricSoftplus", "ScaledTanh"), "alpha beta")
+    parameters["Selu"] = "alpha gamma"
+    nodes = []
+    for name, keys in parameters.items():
+        given = {f"activation_{k}": v for k, v in zip(keys.split(), (0.3, 0.7), strict=False)}
+        nodes.append(make_node("FusedGemm", "xw", [name], activation=name, **given, **MICROSOFT))
+    feeds = {"x": X[0], "w": SKIP[0].T}
+    check(model_of(nodes, feeds, list(parameters)), feeds, **language)
+
+
+@pytest.mark.parametrize(
+    ("inner", "options"),
+    [
+        (4, {"k": 1, "activation_type": "relu"}),
+        (4, {"k": 2, "activation_type": "gelu", "normalize_routing_weights": 1}),
+        (8, {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, "swiglu_limit": 1.5}),
+    ],
+)
+def test_mixture_of_experts(language, inner, options):
+    up, down = (floats(3, inner, 8), floats(3, inner)), (floats(3, 8, 4), floats(3, 8))
+    check_op(language, "MoE", X, floats(6, 3), *up, *down, **options, **MICROSOFT)
+
+
+@pytest.mark.parametrize(("queries", "past"), [(4, 4), (1, 6)])
+def test_grouped_attention_on_a_cache_that_another_layer_wrote(language, queries, past):
+    nothing, cache = floats(1, 0, 16), [floats(1, 1, past, 16, seed=seed) for seed in (0, 1)]
+    lengths = np.int32([past - 1]), np.int32([past])
+    inputs = floats(1, queries, 32), nothing, nothing, *cache, *lengths
+    heads = {"num_heads": 2, "kv_num_heads": 1}
+    check_op(language, "GroupQueryAttention", *inputs, outputs=3, **heads, **MICROSOFT)
+
+
+def test_the_domain_need_not_be_imported():
+    model = model_of([make_node("Gelu", "x", "y", **MICROSOFT)], {"x": X})
+    del model.opset_import[1:]
+    check(model, {"x": X})

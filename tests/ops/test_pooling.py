@@ -33,3 +33,8 @@ def test_max_pool_gives_the_first_of_equal_peaks(config, storage_order):
 @pytest.mark.parametrize("op", ["GlobalMaxPool", "GlobalLpPool"])
 def test_global_pools(config, op):
     check_op(config, op, floats(2, 3, 5, 7))
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool", "LpPool"])
+def test_a_window_larger_than_the_image(language, op):
+    check_op(language, op, floats(1, 2, 2, 4), kernel_shape=[3, 2], strides=[3, 2])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gpu_tools import assert_close, check, expected, floats, model_of, open_session
 from onnx import TensorProto, helper
+from written import written
 
 node = helper.make_node
 TO_FLOAT = node("Cast", ["n"], ["f"], to=TensorProto.FLOAT)
@@ -58,3 +59,31 @@ def test_a_size_that_a_kernel_reads_before_a_shape_does():
     nodes += [node("Mul", "xf", "a"), node("Tile", "am", "y")]
     feeds = {"x": floats(3)}
     check(model_of(nodes, feeds, shapes={"x": ["n"]}), feeds)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "factor"),
+    [
+        ("d = Div(q, j) c = ConstantOfShape(d) i = Cast<to = 7>(c) y = Add(i, q)", 2**30 + 1),
+        ("c = Cast<to = 6>(q) y = Cast<to = 7>(c)", 2**30 + 1),
+        ("c = Cast<to = 1>(q) y = Add(x, c)", 2**30 + 1),
+        ("y = Mul(q, q)", 2**31 + 3),
+    ],
+    ids=["a size and data", "a cast wraps", "a float", "64 bits wrap"],
+)
+def test_sizes_past_32_bits(language, nodes, factor):
+    constants = {"k": np.int64([factor]), "j": np.int64([2**29])}
+    model = written(f"s = Shape(x) q = Mul(s, k) {nodes}", {"x": floats(1)}, "y", constants, True)
+    with open_session(model, **language) as session:
+        for size in (1, 3, 5):
+            feeds = {"x": floats(size)}
+            assert_close(session.run(None, feeds)[0], expected(model, feeds)[0])
+
+
+@pytest.mark.parametrize("declared", [[802816, 802816], [3], [2, 5]])
+def test_a_stale_declared_shape_is_not_believed(declared):
+    feeds = {"x": floats(2, 4)}
+    model = written("a = Relu(x) s = Shape(a) y = Expand(a, s)", feeds, free=True)
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, declared))
+    model.graph.value_info.append(helper.make_tensor_value_info("a", 1, declared))
+    check(model, feeds, [np.maximum(feeds["x"], 0)])

@@ -4,6 +4,7 @@ import pytest
 from gpu_tools import assert_close, check, expected, floats, model_of, open_session
 from onnx import TensorProto as T
 from onnx.helper import make_graph, make_node, make_tensor_value_info
+from written import written
 
 import texelrt
 
@@ -140,3 +141,15 @@ def test_a_loop_with_no_end_is_refused():
     model = model_of([onnx.helper.make_node("Loop", ["", "", "x"], ["y"], body=graph)], feeds)
     with pytest.raises(texelrt.TexelError, match="never ends"):
         open_session(model).run(None, feeds)
+
+
+def test_a_scan_output_of_no_steps_has_the_shape_that_a_step_would_give():
+    loop = """h, y = Loop(n, , x) <body = step (int64 i, bool go, float[?, ?] a)
+        => (bool on, float[?, ?] b, float[?, ?] c)
+        { on = Identity(go) b = Neg(a) c = Transpose(a) }>"""
+    scan = """y = Scan(x) <num_scan_inputs = 1,
+        body = step (float[?] a) => (float[?] b) { b = Concat<axis = 0>(a, a) }>"""
+    feeds = {"x": floats(2, 3), "n": np.array(0)}
+    check(written(loop, feeds, free=True), feeds, [floats(0, 3, 2)])
+    feeds = {"x": floats(0, 3)}
+    check(written(scan, feeds, free=True), feeds, [floats(0, 6)])

@@ -14,6 +14,7 @@ from texelrt.graph.order import check_closed
 from texelrt.graph.reader import Namespace, Reader
 from texelrt.graph.schemas import read_opsets
 from texelrt.graph.tensors import Tensors
+from texelrt.limits import check_shape
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -36,6 +37,9 @@ def load_model(source: Source) -> Model:
     for port in graph.inputs:
         if not port.type:
             raise ModelError(f"the model declares no type for its input {port.name!r}")
+        # Only inputs are held to their shapes. The others' are often stale, and nothing needs them.
+        sizes = [size if isinstance(size, int) else 1 for size in port.shape or ()]
+        check_shape(f"the value {port.name!r}", sizes)
     check_closed(graph)
     if 0 < proto.ir_version < 4:  # such files had to list every weight as an input
         graph.optional_inputs = []

@@ -10,7 +10,6 @@ from onnx import helper
 
 from texelrt.errors import ModelError
 from texelrt.graph.model import Port
-from texelrt.limits import check_shape
 
 # What exporters write for a size that they do not know. Two such sizes need not be equal.
 _UNNAMED = ("", "?", "-1", "None")
@@ -34,7 +33,6 @@ def read_port(name: str, proto: onnx.TypeProto) -> Port:
     what, tensor = f"the value {name!r}", proto.tensor_type
     dtype = element_dtype(tensor.elem_type, what) if tensor.elem_type else None
     shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    check_shape(what, [size if isinstance(size, int) else 1 for size in shape or ()])
     return Port(name, _spell(proto, what), dtype, shape)
 
 

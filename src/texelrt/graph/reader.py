@@ -16,7 +16,7 @@ from texelrt.errors import ModelError
 from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import captured_names, defined_twice, sorted_nodes
 from texelrt.graph.ports import read_port, text
-from texelrt.graph.schemas import check_node, read_domain, read_opsets
+from texelrt.graph.schemas import IMPLIED_OPSETS, check_node, read_domain, read_opsets
 from texelrt.graph.tensors import Tensors, frozen
 
 _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
@@ -93,11 +93,11 @@ class Reader:
         inputs, outputs = list(map(scope.name, proto.input)), list(map(scope.name, proto.output))
         name = scope.prefix + text(proto.name) if proto.name else ""
         node = Node(text(proto.op_type), inputs, outputs, {}, name, domain)
-        if domain not in scope.opsets:
+        node.opset = scope.opsets.get(domain) or IMPLIED_OPSETS.get(domain, 0)
+        if not node.opset:
             raise ModelError(
                 f"the model imports no opset of {domain or 'ai.onnx'!r}, which {node.label} needs"
             )
-        node.opset = scope.opsets[domain]
         check_node(node, {key: value.type for key, (value, _) in attributes.items()})
         node.attributes = {key: self._value(*bound) for key, bound in attributes.items()}
         node.captures = captured_names(node)

@@ -16,6 +16,9 @@ from texelrt.graph.model import Node
 from texelrt.graph.ports import text
 
 OLDEST_OPSET = 7
+_NEWEST = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
+# onnxruntime takes a domain that a model does not import at its newest, and its tools rely on that.
+IMPLIED_OPSETS = {**_NEWEST, "com.microsoft": 1, "com.microsoft.nchwc": 1}
 
 
 def read_domain(domain: str) -> str:
@@ -24,14 +27,13 @@ def read_domain(domain: str) -> str:
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {read_domain(entry.domain): entry.version for entry in imports}
-    newest = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
     for domain, version in opsets.items():
         what = f"the model imports opset {version} of {domain or 'ai.onnx'!r}"
         if not 0 < version < 2**31:
             raise ModelError(f"{what}, which does not exist")
-        if version > newest.get(domain, version):
+        if version > _NEWEST.get(domain, version):
             raise ModelError(
-                f"{what}, and the newest known is {newest[domain]}; "
+                f"{what}, and the newest known is {_NEWEST[domain]}; "
                 "upgrade texelrt and onnx, or export with an older opset"
             )
     return opsets

@@ -42,8 +42,8 @@ _FORMS: dict[str, Callable[[Node, Mapping[str, Any], Sequence[Any]], Any]] = {
         lambda node, given, x: node.opset >= 13 or given.get("axis") == -1 or _one_axis(given),
     ),
     **dict.fromkeys(
-        ("CumSum", "ReduceMean"),  # it sums in the input's type
-        lambda node, given, x: x[0] is None or x[0].dtype in (np.float32, np.float64),
+        ("CumSum", "ReduceMean"),  # it sums in the input's type, and its mean of nothing is NaN
+        lambda node, given, x: x[0] is None or (x[0].dtype.char in "fd" and x[0].size),
     ),
     **dict.fromkeys(
         ("GRU", "LSTM", "RNN"),  # it ignores these
@@ -52,7 +52,8 @@ _FORMS: dict[str, Callable[[Node, Mapping[str, Any], Sequence[Any]], Any]] = {
         ),
     ),
     "AveragePool": lambda node, given, x: (
-        not given.get("ceil_mode") or max(given.get("dilations", [1])) > 1
+        (not given.get("ceil_mode") or max(given.get("dilations", [1])) > 1)
+        and (x[0] is None or _window_fits(given, x[0]))
     ),
     "BatchNormalization": lambda node, given, x: node.opset >= 14,
     "Cast": lambda node, given, x: given["to"] != onnx.TensorProto.STRING and _no_text(x),
@@ -74,6 +75,8 @@ def is_right(node: Node, inputs: Sequence[Any] = ()) -> bool:
     """With no inputs, whether it is right for some."""
     if node.op_type not in _FORMS or find_schema(node.op_type, node.domain, node.opset) is None:
         return False
+    if any(name.startswith("\0") for name in node.attributes):  # a lowering made the node
+        return False
     for inner in (each for graph in subgraphs(node) for each in graph.nodes):
         # Their inputs cannot be seen from here.
         if inner.op_type not in (*_WHOLE_OPS.split(), "Cast") or not is_right(inner):
@@ -83,6 +86,11 @@ def is_right(node: Node, inputs: Sequence[Any] = ()) -> bool:
 
 def _one_axis(given: Mapping[str, Any]) -> bool:
     return len(given.get("axes", ())) == 1
+
+
+def _window_fits(given: Mapping[str, Any], x: Any) -> bool:
+    reach = (np.array(given["kernel_shape"]) - 1) * given.get("dilations", 1)
+    return bool((reach < x.shape[2:]).all())
 
 
 def _no_text(inputs: Sequence[Any]) -> bool:

@@ -19,6 +19,8 @@ from texelrt.primitives.types import FLOAT32
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim
 
+# The attribute of an LSTM whose hidden state is rounded to 8 bits before each product.
+QUANTIZES = "\0quantizes"
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
@@ -81,12 +83,37 @@ def advance(call: Call, state: Tensor, drive: Tensor, *weights: Tensor | None) -
     def hidden(way: Index, item: Index, unit: Index) -> Expr:
         return state[0, way, item, 0, unit]
 
+    read = _rounded(state, hidden) if call.attribute(QUANTIZES, 0) else hidden
     if call.op_type == "GRU":
         return _gru(call, act, state, drive, r, bias, hidden)
-    gates = compose.elementwise(Expr.__add__, drive, _product(hidden, r, state, 0, r.shape[1]))
+    gates = compose.elementwise(Expr.__add__, drive, _product(read, r, state, 0, r.shape[1]))
     if call.op_type == "LSTM":
         return _lstm(call, act, state, gates, peepholes)
     return _state(state, lambda way, item, unit: [act(0, way, gates[way, item, unit])])
+
+
+def _rounded(state: Tensor, hidden: Read) -> Read:
+    """As DynamicQuantizeLinear and DequantizeLinear leave it, for each direction apart."""
+    _, ways, batch, _, width = state.shape
+
+    def reach(way: Index, side: Index) -> Expr:
+        sign = ex.select(ex.less(side, 1), -1.0, 1.0)
+        return fn.maximum(
+            ex.reduce("max", [batch, width], lambda *at: hidden(way, *at) * sign), 0.0
+        )
+
+    reaches = tensor([ways, 2], FLOAT32, reach)
+
+    def element(way: Index, item: Index, unit: Index) -> Expr:
+        span = reaches[way, 0] + reaches[way, 1]
+        step = ex.select(span > 0, span / 255, 1.0)
+        zero, steps = (
+            ex.apply("round", x / step) for x in (reaches[way, 0], hidden(way, item, unit))
+        )
+        return fn.clamp(steps, -zero, 255 - zero) * step
+
+    rounded = tensor([ways, batch, width], FLOAT32, element)
+    return lambda *at: rounded[at]
 
 
 def _product(read: Read, r: Tensor, state: Tensor, first: Dim, count: Dim) -> Tensor:

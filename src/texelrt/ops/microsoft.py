@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from texelrt.errors import InputError, UnsupportedError
+from collections.abc import Sequence
+
+from texelrt.errors import ModelError, UnsupportedError
 from texelrt.ops.attention import of_rank, rows_at
 from texelrt.ops.reuse import standard, standard_outputs
 from texelrt.ops.table import Call, op
@@ -16,14 +18,15 @@ from texelrt.primitives.types import FLOAT32, INT32
 
 DOMAIN = "com.microsoft"
 # The activations that a product may carry, with the names of their parameters.
-_ACTIVATIONS = {
-    "Relu": (),
-    "Sigmoid": (),
-    "Tanh": (),
-    "LeakyRelu": ("alpha",),
-    "HardSigmoid": ("alpha", "beta"),
-    "HardSwish": (),
+_ACTIVATIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "ParametricSoftplus", "ScaledTanh"), ("alpha", "beta")),
+    "Clip": ("min", "max"),
+    "Selu": ("alpha", "gamma"),
 }
+# Those that ONNX has dropped. Each is alpha * function(beta * x).
+_SCALED = {"ParametricSoftplus": fn.softplus, "ScaledTanh": fn.tanh}
 
 
 def plus(x: Tensor, *others: Tensor | None) -> Tensor:
@@ -125,21 +128,26 @@ def fused_matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
     return elementwise(lambda value: value * call.attribute("alpha", 1.0), product)
 
 
-def _activated(call: Call, x: Tensor, parameters: list[float]) -> Tensor:
+def _parameter_names(call: Call) -> tuple[str, ...]:
     name = call.attribute("activation", "")
-    names = ("min", "max") if name == "Clip" else _ACTIVATIONS.get(name)
-    if not name:
-        return x
-    if names is None:
+    if name and name not in _ACTIVATIONS:
         raise UnsupportedError(f"the activation {name!r} is not supported")
-    if len(parameters) < len(names):
-        raise InputError(f"the activation {name!r} takes {len(names)} parameters")
+    return _ACTIVATIONS.get(name, ())
+
+
+def activated(call: Call, x: Tensor, parameters: Sequence[float | None]) -> Tensor:
+    name, names = call.attribute("activation", ""), _parameter_names(call)
+    given = {key: value for key, value in zip(names, parameters, strict=False) if value is not None}
+    if len(given) < len(names):
+        raise ModelError(f"the activation {name!r} takes {' and '.join(names)}")
+    if name in _SCALED:
+        return elementwise(lambda value: _SCALED[name](value * given["beta"]) * given["alpha"], x)
     if name == "Clip":
-        return standard(call, name, x, *(constant(bound, x.dtype) for bound in parameters[:2]))
-    return standard(call, name, x, **dict(zip(names, parameters, strict=False)))
+        return standard(call, name, x, *(constant(bound, x.dtype) for bound in given.values()))
+    return standard(call, name, x, **given) if name else x
 
 
-def _own_attributes(call: Call) -> dict[str, object]:
+def own_attributes(call: Call) -> dict[str, object]:
     return {k: v for k, v in call.node.attributes.items() if not k.startswith("activation")}
 
 
@@ -147,12 +155,12 @@ def _own_attributes(call: Call) -> dict[str, object]:
 def fused_conv(
     call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    y = plus(standard(call, "Conv", x, w, bias, **_own_attributes(call)), residual)
-    return _activated(call, y, call.attribute("activation_params", []))
+    y = plus(standard(call, "Conv", x, w, bias, **own_attributes(call)), residual)
+    return activated(call, y, call.attribute("activation_params", []))
 
 
 @op("FusedGemm", domain=DOMAIN, word="matmul_gemm")
 def fused_gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    given = (call.attribute(f"activation_{name}", None) for name in ("alpha", "beta"))
-    y = standard(call, "Gemm", a, b, c, **_own_attributes(call))
-    return _activated(call, y, [value for value in given if value is not None])
+    given = [call.attribute(f"activation_{name}", None) for name in _parameter_names(call)]
+    y = standard(call, "Gemm", a, b, c, **own_attributes(call))
+    return activated(call, y, given)

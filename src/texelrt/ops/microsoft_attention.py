@@ -87,13 +87,23 @@ def attention(
     attention_bias: Tensor | None = None,
     past_length: Tensor | None = None,
 ) -> list[Tensor]:
+    packed = compose.matmul(x, of_rank(weights, "weights", 2))
+    packed = packed if bias is None else elementwise(Expr.__add__, packed, bias)
+    return attention_of_packed(call, packed, padding, past, attention_bias)
+
+
+def attention_of_packed(
+    call: Call,
+    packed: Tensor,
+    padding: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
+) -> list[Tensor]:
     refuse(
         do_rotary=call.attribute("do_rotary", 0),
         past_present_share_buffer=call.attribute("past_present_share_buffer", 0),
     )
-    packed = compose.matmul(x, of_rank(weights, "weights", 2))
-    packed = packed if bias is None else elementwise(Expr.__add__, packed, bias)
-    widths = call.attribute("qkv_hidden_sizes", None) or [weights.shape[1] // 3] * 3
+    widths = call.attribute("qkv_hidden_sizes", None) or [packed.shape[-1] // 3] * 3
     q, k, v = (split_heads(part, call.attribute("num_heads")) for part in _parts(packed, widths))
     if past is not None:
         agree(of_rank(past, "past", 5).shape[0], 2, "the parts of the past")
@@ -166,6 +176,14 @@ def _written(past: Tensor | None, new: Tensor, starts: Tensor, length: Dim) -> T
     return tensor(shape, new.dtype, element)
 
 
+def _borrowed(past: Tensor, lasts: Tensor) -> Tensor:
+    """A cache that another layer wrote, with zeros after each batch's last place."""
+    of_rank(past, "the past", 4)
+    return tensor(
+        past.shape, past.dtype, lambda *at: ex.select(lasts[at[0]] < at[2], 0.0, past[at])
+    )
+
+
 @op("GroupQueryAttention", domain=DOMAIN)
 def group_query_attention(
     call: Call,
@@ -197,8 +215,12 @@ def group_query_attention(
     batch, _, count, _ = q.shape
     total = call.dims(compose.reshape(total_length, ()))[0]
     room = past_key.shape[2] if past_key else 0
-    if not count <= total <= room + count:
-        raise InputError(f"total_sequence_length must be within {show([count, room + count])}")
+    new = agree(k.shape[2], v.shape[2], "the lengths of the keys and values")
+    borrows = k.empty and not q.empty  # the past already holds this step's keys and values
+    if not borrows:
+        agree(new, count, "the lengths of the queries and keys")
+    if not count <= total <= room + new:
+        raise InputError(f"total_sequence_length must be within {show([count, room + new])}")
     lasts, is_prompt = compose.reshape(last_places, [batch]), total == count
 
     def start(b: Index) -> Expr:
@@ -214,9 +236,12 @@ def group_query_attention(
             call, lambda: tensor([batch, count], INT32, lambda b, i: starts[b] + i), starts
         )
         cos, sin = (_shared(call, partial(rows_at, x, places), x, places) for x in (cos, sin))
-        q, k = (rotate(x, cos, sin, call.attribute("rotary_interleaved", 0)) for x in (q, k))
-    k = _written(past_key, k, starts, max(total, room))
-    v = _written(past_value, v, starts, max(total, room))
+        interleaved = call.attribute("rotary_interleaved", 0)
+        q, k = (x if x.empty else rotate(x, cos, sin, interleaved) for x in (q, k))
+    k, v = (
+        _borrowed(past, lasts) if past and borrows else _written(past, x, starts, max(total, room))
+        for past, x in ((past_key, k), (past_value, v))
+    )
     window = call.attribute("local_window_size", -1)
     masks = [] if bias is None else [added(bias, (batch, heads, count, total))]
     masks.append(band(starts.__getitem__, window - 1 if window > 0 else -1, 0))

@@ -22,7 +22,7 @@ from texelrt.sizes.size import product, same
 
 
 def _window(call: Call, x: Tensor) -> Window:
-    return read_window(call, x.shape[2:], call.attribute("kernel_shape"))
+    return read_window(call, x.shape[2:], call.attribute("kernel_shape"), pools=True)
 
 
 def _pool(kind: Reduction, x: Tensor, window: Window, at: Sequence[Index]) -> Expr:
@@ -82,10 +82,10 @@ def average_pool(call: Call, x: Tensor) -> Tensor:
 
 
 def _taps_counted(call: Call, x: Tensor, window: Window, axis: int, at: Index) -> Expr:
-    """With ceil_mode a window may pass the padding too, and that part never counts."""
+    """A window may pass the padding too, and that part never counts."""
     before, after, kernel = window.before[axis], window.after[axis], window.kernel[axis]
     with_padding = call.attribute("count_include_pad", 0)
-    if not call.attribute("ceil_mode", 0) and (with_padding or same(before + after, 0)):
+    if not window.overhangs and (with_padding or same(before + after, 0)):
         return ex.const(kernel, "i32")
     size, dilation = x.shape[2 + axis], window.dilations[axis]
     start = at * window.strides[axis] - before

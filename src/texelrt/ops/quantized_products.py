@@ -24,7 +24,7 @@ from texelrt.ops.quantization import (
 )
 from texelrt.ops.reuse import refuse, standard
 from texelrt.ops.table import Call, op
-from texelrt.ops.windows import channels_last
+from texelrt.ops.windows import channels_first, channels_last
 from texelrt.primitives import compose, types
 from texelrt.primitives.compose import agree, checked_index, elementwise, in_order, show
 from texelrt.primitives.expr import Expr
@@ -277,7 +277,8 @@ def qlinear_unary(
     zero: Tensor | None = None,
 ) -> Tensor:
     attributes = dict(call.node.attributes)
-    refuse(channels_last=attributes.pop("channels_last", 0))
-    value = _scalar_dequantized(x, x_scale, x_zero)
+    turned = attributes.pop("channels_last", 0)
+    value = _scalar_dequantized(channels_first(x) if turned else x, x_scale, x_zero)
     y = standard(call, call.op_type.removeprefix("QLinear"), value, **attributes)
-    return _like(y, scale, zero, x)
+    y = _like(y, scale, zero, x)
+    return compose.transpose(y, channels_last(x.rank)) if turned else y

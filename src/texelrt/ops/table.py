@@ -10,7 +10,7 @@ from texelrt.errors import ModelError
 from texelrt.graph.model import Graph, Node
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
-from texelrt.sizes.size import Dim, Size
+from texelrt.sizes.size import Dim, Size, fits
 
 # Called with the `Call` and the node's inputs, where an omitted one is None.
 Lowering: TypeAlias = Callable[..., "Tensor | Sequence[Tensor | None]"]
@@ -51,6 +51,10 @@ class Tracing(Protocol):
     def inline(self, graph: Graph, inputs: Sequence[Tensor | None]) -> list[Tensor | None]: ...
 
 
+def _dim(value: Any) -> Dim:
+    return value if isinstance(value, Size) and fits(value) else int(value)
+
+
 class Call:
     """One node, as its lowering sees it."""
 
@@ -74,7 +78,7 @@ class Call:
         they are read back. So ask in the same order each time.
         """
         values = self.tracing.contents(tensor, from_data=False).flat
-        return [value if isinstance(value, Size) else int(value) for value in values]
+        return list(map(_dim, values))
 
     def ints(self, tensor: Tensor) -> list[int]:
         """Like `dims`, but each other value needs a plan of its own."""
@@ -86,7 +90,7 @@ class Call:
     def count(self, tensor: Tensor) -> Dim:
         """A size that data decides. The device computes it, and it is read back."""
         (value,) = self.tracing.contents(tensor, from_data=True).flat
-        return value if isinstance(value, Size) else int(value)
+        return _dim(value)
 
     def axes(self, given: Tensor | None) -> list[int] | None:
         """`axes` as an input, or as the attribute that it was in older opsets."""

@@ -11,7 +11,9 @@ from texelrt.ops.checks import (
     one_of,
 )
 from texelrt.ops.table import Call
+from texelrt.primitives import compose
 from texelrt.primitives.compose import show
+from texelrt.primitives.tensor import Tensor
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div
 
@@ -26,6 +28,7 @@ class Window:
     before: tuple[Dim, ...]
     after: tuple[Dim, ...]
     outputs: tuple[Dim, ...]
+    overhangs: bool  # whether it may pass the end of the padding
 
     def source(self, output: Sequence[Index], offset: Sequence[Index]) -> list[Index]:
         """Where a tap of the window lies in the input. It may be in the padding."""
@@ -56,12 +59,15 @@ def check_kernel(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Non
         raise InputError(f"kernel_shape is {list(declared)}, but the weights' is {show(kernel)}")
 
 
-def read_window(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Window:
+def read_window(
+    call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim], pools: bool = False
+) -> Window:
     rank = len(sizes)
     check_kernel(call, sizes, kernel)
     strides, dilations = per_axis(call, "strides", rank, 1), per_axis(call, "dilations", rank, 1)
     pads: list[Dim] = [*per_axis(call, "pads", 2 * rank, 0)]
     mode, outputs = padding_mode(call), []
+    overhangs = bool(call.attribute("ceil_mode", 0))
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         reach = (kernel[axis] - 1) * dilations[axis] + 1
         if mode in ("SAME_UPPER", "SAME_LOWER"):
@@ -78,13 +84,21 @@ def read_window(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Wind
             count = ceil_div(room, stride) + 1
             if (count - 1) * stride >= size + pads[axis]:  # the last window would start in padding
                 count -= 1
-        if count < 0 or (count == 0 and size > 0):
+        elif pools and room < 0 and size > 0:
+            # ONNX leaves this open. onnxruntime rounds toward zero, and small images rely on it.
+            count, overhangs = ceil_div(room, stride) + 1, True
+        if count < 0 or (count == 0 and size > 0 and not pools):
             raise InputError(f"a window of {show(kernel)} is larger than the image, {show(sizes)}")
         outputs.append(count)
-    return Window(
-        tuple(kernel), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]), tuple(outputs)
-    )
+    before, after = tuple(pads[:rank]), tuple(pads[rank:])
+    return Window(tuple(kernel), strides, dilations, before, after, tuple(outputs), overhangs)
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    if x.rank < 3:
+        raise InputError(f"an image has rank 3 or more, not {x.rank}")
+    return compose.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)])

@@ -15,7 +15,7 @@ from texelrt.primitives.tensor import Map, Tensor
 from texelrt.primitives.types import NUMPY, Array, Type
 from texelrt.sizes.formula import Formula, as_size, deferred
 from texelrt.sizes.index import Atom, Division, Index, Var
-from texelrt.sizes.size import Size
+from texelrt.sizes.size import Dim, Size, fits
 
 # What sizes can go through and stay symbolic. Any other op makes formulas of them.
 _SYMBOLIC = ("add", "sub", "mul", "div", "min", "max", *scalar.COMPARISONS)
@@ -42,6 +42,21 @@ def _has(array: Array, kinds: Any) -> bool:
 def _settled(value: Any, type: Type) -> Array:
     array: Array = np.asarray(value)
     return array if _has(array, Size | Formula) else _concrete(array, type)
+
+
+def _wrapped(array: Array, type: Type) -> Array:
+    """Integers wrap around and polynomials do not, so a size out of range becomes a number."""
+    if array.dtype != object or type in ("bool", "f32"):
+        return array
+    limits = np.iinfo(NUMPY[type])
+
+    def wrap(value: Dim) -> Dim:
+        # Most sizes get the first guard anyway.
+        if (limits.min < 0 and fits(value)) or limits.min <= value <= limits.max:
+            return value
+        return (int(value) - limits.min) % (1 << limits.bits) + limits.min
+
+    return np.asarray(np.frompyfunc(wrap, 1, 1)(array[..., None]))[..., 0]
 
 
 def _concrete(array: Array, type: Type) -> Array:
@@ -107,12 +122,11 @@ class _Evaluator:
         if any(arg.dtype == object for arg in args):
             exact = not any(_has(arg, Formula) for arg in args)
             if exact and expr.op == "cast" and expr.type in ("i32", "i64"):
-                return args[0]
+                return _wrapped(args[0], expr.type)
             if exact and expr.op in _SYMBOLIC:
                 # The extra axis keeps NumPy from unwrapping the objects.
-                return scalar.OPERATIONS[expr.op](*(a.astype(object)[..., None] for a in args))[
-                    ..., 0
-                ]
+                value = scalar.OPERATIONS[expr.op](*(a.astype(object)[..., None] for a in args))
+                return _wrapped(value[..., 0], expr.type)
             return self._formulas(expr, lambda *fixed: scalar.compute(expr.op, expr.type, fixed))
         return scalar.compute(expr.op, expr.type, args)
 
@@ -175,7 +189,8 @@ class _Evaluator:
         value = np.broadcast_to(value, np.broadcast_shapes(value.shape, (*shape, *[1] * self.rank)))
         flat = value.reshape(-1, *value.shape[len(shape) :], 1)
         with np.errstate(all="ignore"):
-            return _REDUCERS[expr.data].reduce(flat, axis=0, dtype=flat.dtype)[..., 0]
+            total = _REDUCERS[expr.data].reduce(flat, axis=0, dtype=flat.dtype)
+        return _wrapped(total[..., 0], expr.type)
 
     def _fold(self, expr: Expr) -> Array:
         (variable,) = expr.binds

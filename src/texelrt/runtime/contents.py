@@ -8,7 +8,7 @@ from texelrt.primitives.evaluate import evaluate
 from texelrt.primitives.tensor import Fed, Known, Map, Tensor
 from texelrt.primitives.types import Array
 from texelrt.primitives.walk import nodes, reads
-from texelrt.sizes.size import hint, product
+from texelrt.sizes.size import Size, fits, hint, product
 
 _MOST_ELEMENTS = 4096
 
@@ -27,7 +27,7 @@ def contents(root: Tensor, from_feeds: bool) -> Array | None:
             values[tensor] = array if array.dtype == object else array.astype(tensor.dtype)
             if not fed.isdisjoint(reads(source.exprs)):
                 fed.add(tensor)
-            elif array.dtype != object or tensor.type != "f32":  # a shader cannot read a formula
+            elif array.dtype != object or _suits_shaders(array, tensor):
                 definition = source if array.dtype == object else None
                 tensor.source = Known(values[tensor], definition)  # the next search stops here
         elif isinstance(source, Fed) and source.contents:
@@ -36,6 +36,11 @@ def contents(root: Tensor, from_feeds: bool) -> Array | None:
         elif isinstance(source, Known):
             values[tensor] = source.array
     return np.zeros([int(dim) for dim in root.shape], root.dtype) if root.empty else values[root]
+
+
+def _suits_shaders(sizes: Array, tensor: Tensor) -> bool:
+    """A shader cannot read a formula, or a size beyond 32 bits. It computes those itself."""
+    return tensor.type != "f32" and all(fits(x) for x in sizes.flat if isinstance(x, Size))
 
 
 def _steps(root: Tensor, from_feeds: bool) -> list[Tensor] | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from texelrt.errors import InputError, ModelError, UnsupportedError
 from texelrt.graph.convert import function_graph
+from texelrt.graph.inference import inferred_outputs
 from texelrt.graph.model import Graph, Node, Port
 from texelrt.host.nodes import on_host, type_proto
 from texelrt.ops.control import LOOPS
@@ -27,7 +28,7 @@ def is_control(node: Node) -> bool:
 
 
 def run_nested(program: Program, node: Node, values: Mapping[str, Any]) -> list[Any]:
-    if not node.domain and node.op_type in LOOPS:
+    if node.op_type in LOOPS:
         return _as_loop(program, node, values)
     inputs = [program.value(name, values) if name else None for name in node.inputs]
     captured = {name: values[name] for name in node.captures if name in values}
@@ -93,6 +94,9 @@ def _loop(program: Program, node: Node, inputs: list[Any], captured: dict[str, A
         carried = results[:kept]
         for stack, result in zip(stacks, results[kept:], strict=True):
             stack.push(result)
+    if any(stack.is_empty for stack in stacks):
+        examples = [np.zeros(counter, np.int64), going, *carried]
+        _expect(program, node, stacks, [(x, None) for x in examples], captured)
     return [*carried, *(stack.whole() for stack in stacks)]
 
 
@@ -122,7 +126,30 @@ def _scan(program: Program, node: Node, inputs: list[Any], captured: dict[str, A
         carried = results[:kept]
         for stack, result in zip(stacks, results[kept:], strict=True):
             stack.push(result)
+    if any(stack.is_empty for stack in stacks):
+        examples = zip(inputs, [None] * kept + [*axes], strict=True)
+        _expect(program, node, stacks, list(examples), captured)
     return [*carried, *(stack.whole() for stack in stacks)]
+
+
+def _expect(
+    program: Program,
+    node: Node,
+    stacks: list[_Stack],
+    inputs: list[tuple[Any, int | None]],
+    captured: dict[str, Any],
+) -> None:
+    """Tells the stacks of a loop of no steps what a step would give. An input may lose an axis."""
+    body = node.attributes["body"]
+    ports = [
+        Port(port.name, "", x.dtype, tuple(n for at, n in enumerate(x.shape) if at != axis))
+        if hasattr(x, "shape")
+        else port
+        for port, (x, axis) in zip(body.inputs, inputs, strict=True)
+    ]
+    known = {name: program.value(name, captured) for name in node.captures}
+    for stack, port in zip(stacks[::-1], inferred_outputs(body, ports, known)[::-1], strict=False):
+        stack.port = port
 
 
 def _batched_scan(
@@ -188,15 +215,19 @@ class _Stack:
     def __init__(
         self, program: Program, loop: Node, port: Port, axis: int, backward: int = 0
     ) -> None:
-        self._program, self._label, self._port = program, loop.label, port
+        self._program, self._label, self.port = program, loop.label, port
         self._axis, self._backward = axis, backward
         self._join = Node("Concat", ["a", "b"], ["y"], {"axis": axis}, loop.name, opset=_OPSET)
         self._parts: list[Any] = []
         self._shape: tuple[int, ...] | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._parts
+
     def push(self, piece: Any) -> None:
         if self._shape not in (None, piece.shape):
-            raise InputError(f"{self._label}: {self._port.name!r} changes its shape between steps")
+            raise InputError(f"{self._label}: {self.port.name!r} changes its shape between steps")
         self._shape, parts = piece.shape, self._parts
         parts.append(piece)
         while len(parts) > 1 and parts[-1].shape == parts[-2].shape:
@@ -215,8 +246,8 @@ class _Stack:
             self._merge()
         if self._parts:
             return self._parts[0]
-        if self._port.dtype is None:
-            raise ModelError(f"{self._label} ran no step, and {self._port.name!r} declares no type")
-        shape = [dim if isinstance(dim, int) else 0 for dim in self._port.shape or ()]
+        if self.port.dtype is None:
+            raise ModelError(f"{self._label} ran no step, and {self.port.name!r} declares no type")
+        shape = [dim if isinstance(dim, int) else 0 for dim in self.port.shape or ()]
         shape.insert(axis_of(self._axis, len(shape) + 1), 0)
-        return np.zeros(shape, self._port.dtype)
+        return np.zeros(shape, self.port.dtype)

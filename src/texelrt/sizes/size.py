@@ -335,6 +335,11 @@ def surely(dim: Dim) -> bool:
     return low is not None and low >= 0
 
 
+def fits(dim: Dim, bits: int = 32) -> bool:
+    """Whether a signed integer of this width holds it, under guards. Shaders take sizes in 32."""
+    return -(1 << bits - 1) <= dim < 1 << bits - 1
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
