@@ -114,3 +114,9 @@ def test_a_reduction_of_constants_is_folded_along_its_own_axis(shape):
     nodes = [node("ReduceSum", ["c", "axes"], "s", keepdims=0), node("Add", "xs", "y")]
     feeds = {"x": floats(*shape[:-1])}
     check(model_of(nodes, feeds, constants={"c": floats(*shape), "axes": [-1]}), feeds)
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "webgpu", "gl", "host"])
+def test_the_mean_of_nothing(backend):
+    config = {"backend": backend, "strict": backend != "host"}
+    check_op(config, "ReduceMean", floats(2, 0), np.int64([1]), fixed=[1])

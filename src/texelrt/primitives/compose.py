@@ -227,7 +227,7 @@ def _parts(
 
 
 def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
-    count = product(x.shape[axis] for axis in axes)
+    count = 1 if x.empty else product(x.shape[axis] for axis in axes)  # as in onnxruntime
     return elementwise(lambda total: total / count, reduce("add", x, axes, keep))
 
 
