@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import zipfile
-import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from texelrt.cli.display import note
+from texelrt.cli.input_files import read_input
 from texelrt.cli.options import pairs
 from texelrt.errors import InputError, OptionError
 from texelrt.flags import suggest
@@ -26,7 +23,7 @@ def make_feeds(
     """The values of `--input`, and random ones for the rest of a session's `ports`."""
     feeds: dict[str, Any] = {}
     for item in inputs or []:
-        found = _read_input(item, ports)
+        found = read_input(item, ports)
         if twice := found.keys() & feeds.keys():
             raise OptionError(f"the input {min(twice)!r} is given twice")
         feeds.update(found)
@@ -38,7 +35,7 @@ def make_feeds(
         for name, shape in pairs("--shape", shapes).items()
     }
     _check_names("input", known, [port.name for port in ports])
-    known.update((name, _shape_of(name, value)) for name, value in feeds.items())
+    known.update((name, getattr(value, "shape", ())) for name, value in feeds.items())
     for port in ports:
         for size, value in zip(port.shape or (), known.get(port.name, ()), strict=False):
             if isinstance(size, str) and sizes.setdefault(size, value) != value:
@@ -69,13 +66,6 @@ def _size(name: str, text: str) -> int:
     return int(text)
 
 
-def _shape_of(name: str, value: Any) -> tuple[int, ...]:
-    try:
-        return tuple(np.shape(value))
-    except ValueError:
-        raise InputError(f"the rows of the input {name!r} differ in length") from None
-
-
 def _shape(port: Any, sizes: dict[str, int]) -> tuple[int, ...]:
     return tuple(size if isinstance(size, int) else sizes.get(size, 1) for size in port.shape or ())
 
@@ -91,43 +81,3 @@ def _random(port: Any, shape: tuple[int, ...], generator: np.random.Generator) -
     if "INT" in element or element == "BOOL":  # 0 and 1 are valid as nearly any index
         return generator.integers(0, 2, shape, np.uint8).astype(dtype)
     return generator.standard_normal(shape, np.float32).astype(dtype, copy=False)
-
-
-def _read_input(item: str, ports: Sequence[Any]) -> dict[str, Any]:
-    name, equals, path = item.partition("=")
-    if not equals or Path(item).exists():
-        name, path = "", item
-    content = _read_file(Path(path).expanduser())
-    if isinstance(content, dict):
-        if name:
-            raise OptionError(f"{path!r} names its own inputs; give it without '{name}='")
-        return content
-    if not name and len(ports) != 1:
-        names = ", ".join(port.name for port in ports)
-        raise OptionError(f"say which input {path!r} is, as NAME=FILE; the model has: {names}")
-    return {name or ports[0].name: content}
-
-
-def _read_file(path: Path) -> Any:
-    kind = path.suffix.lower()
-    try:
-        if kind == ".json":
-            return json.loads(path.read_bytes())
-        if kind == ".npy":
-            with path.open("rb") as stream:
-                return np.lib.format.read_array(stream, allow_pickle=False)
-        if kind == ".npz":
-            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as arrays:
-                return dict(arrays)
-    except OSError as error:
-        raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}") from None
-    except (
-        ValueError,
-        EOFError,
-        MemoryError,
-        RecursionError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise InputError(f"cannot read {str(path)!r} as {kind}: {error}") from None
-    raise InputError(f"cannot read {str(path)!r}: inputs come from .npy, .npz or .json files")

@@ -26,7 +26,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="FILE",
-        help="A .npz or .json file of named inputs, or NAME=FILE for one .npy or .json array. "
+        help="A .npz or .json file of named inputs, or NAME=FILE for one .npy, .pb or .json array. "
         "Inputs that are not given are random.",
     ),
 ]

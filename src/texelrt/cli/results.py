@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import numpy_helper
 
 from texelrt.cli.display import table
+from texelrt.cli.json_values import listed
 from texelrt.errors import OptionError
 
 _SHOWN = 4  # values of each output
@@ -55,14 +57,14 @@ def _plain(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in (".npz", ".npy", ".json"):
-        raise OptionError(f"cannot write {str(path)!r}: outputs go to a .npz, .npy or .json file")
+    if path.suffix.lower() not in (".npz", ".npy", ".json", ".pb"):
+        raise OptionError(f"cannot write {str(path)!r}: outputs go to .pb, .npz, .npy or .json")
     if not path.parent.is_dir():
         raise OptionError(f"cannot write {str(path)!r}: its folder does not exist")
 
 
 def save(arrays: dict[str, NDArray[Any]], path: Path) -> None:
-    data = _encode({name: _plain(array) for name, array in arrays.items()}, path.suffix.lower())
+    data = _encode(arrays, path.suffix.lower())
     try:
         path.write_bytes(data)
     except OSError as error:
@@ -70,12 +72,16 @@ def save(arrays: dict[str, NDArray[Any]], path: Path) -> None:
 
 
 def _encode(arrays: dict[str, NDArray[Any]], kind: str) -> bytes:
+    if kind in (".npy", ".pb") and len(arrays) != 1:
+        raise OptionError(f"a {kind} file holds one output, not {len(arrays)}; write a .npz")
+    if kind == ".pb":
+        ((name, array),) = arrays.items()
+        return bytes(numpy_helper.from_array(array, name).SerializeToString())
+    arrays = {name: _plain(array) for name, array in arrays.items()}
     if kind == ".json":
-        return json.dumps({name: a.tolist() for name, a in arrays.items()}, default=str).encode()
+        return json.dumps({name: listed(a) for name, a in arrays.items()}, default=str).encode()
     stream = io.BytesIO()
     if kind == ".npy":
-        if len(arrays) != 1:
-            raise OptionError(f"a .npy file holds one output, not {len(arrays)}; write a .npz")
         np.save(stream, next(iter(arrays.values())))
         return stream.getvalue()
     # np.savez takes names as keywords, so it fails on an output that is called "file".

@@ -10,7 +10,7 @@ from texelrt.cli.display import device_line, say
 
 Output = Annotated[
     Path | None,
-    typer.Option("--output", "-o", metavar="FILE", help="Save the outputs: .npz, .npy or .json."),
+    typer.Option("--output", "-o", metavar="FILE", help="Save to a .npz, .npy, .json or .pb."),
 ]
 
 
