@@ -22,7 +22,7 @@ class Simulator:
     """An engine. Put it in a session with `simulate`."""
 
     def __init__(self, capabilities, options):
-        self.target = ComputeTarget(capabilities, options.half, not options.flags.shape_uniforms)
+        self.target = ComputeTarget(capabilities, not options.flags.shape_uniforms)
         self.stats = options.stats
 
     def load(self, plan):

@@ -201,7 +201,7 @@ class _Block:
         query = axes.queries.at(context.clamped(self.first + self.row, axes.queries.extent))
         keys = [context.clamped(start + column, axes.keys.extent) for column in self.columns]
         emitter = Emitter(context, [{**self.outer, **query, **axes.keys.at(key)} for key in keys])
-        start_loads(emitter, self.source.exprs[3])
+        start_loads(emitter, self.source.score)
         return emitter
 
     def _softmax(self, start: Index, emitter: Emitter) -> None:
@@ -209,7 +209,7 @@ class _Block:
         places = [self.tiles.scores.at(self.row, column) for column in columns[::4]]
         emitter.values[DOT] = [x for at in places for x in read_floats(context, self.memory, at)]
         b.barrier()
-        scores = emitter.floats(self.source.exprs[3])
+        scores = emitter.floats(self.source.score)
         real = [context.below(start + column, self.axes.keys.extent) for column in columns]
         before = peak = self.peak.get()
         for score, test in zip(scores, real, strict=True):

@@ -13,7 +13,7 @@ from texelrt.kernels.products import Product
 from texelrt.kernels.storage import Linear
 from texelrt.kernels.sums import Units
 from texelrt.primitives import types
-from texelrt.primitives.tensor import Attention, Contraction, Known, Tensor
+from texelrt.primitives.tensor import Attention, Contraction, Known, Primitive, Tensor
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import hint, is_multiple
 
@@ -23,19 +23,18 @@ Choice = products.Tiling | attention.Blocking
 class ComputeTarget:
     cooperates = True
 
-    def __init__(self, capabilities: Capabilities, half: bool, literal_sizes: bool) -> None:
+    def __init__(self, capabilities: Capabilities, literal_sizes: bool) -> None:
         self.capabilities = capabilities
-        self.half = half
         self.literal_sizes = literal_sizes
         self.winners: dict[str, str] = {}  # what tuning chose, by `tuning_key`
         self.trial: int | None = None  # while tuning: which of its choices every kernel takes
 
-    def _units(self, dtype: types.DType) -> Units:
-        return Units.best(self.capabilities, self.half or dtype == types.FLOAT16)
+    def _units(self, core: Primitive) -> Units:
+        return Units.best(self.capabilities, core.halves)
 
     def has_schedule(self, tensor: Tensor, source: Contraction | Attention) -> bool:
         if isinstance(source, Attention):
-            return bool(attention.candidates(source, self.capabilities, self._units(tensor.dtype)))
+            return bool(attention.candidates(source, self.capabilities, self._units(source)))
         product = Product(source, [source.variables[axis] for axis in axes_in_memory(tensor)])
         # A product with a vector is a reduction: tiles would be mostly padding.
         return product.can_tile and product.rows.extent > 1 and product.columns.extent > 1
@@ -65,7 +64,7 @@ class ComputeTarget:
         """The ways to run a kernel, the default first. Most kernels have no choice."""
         if kernel.core is None:
             return []
-        units = self._units(kernel.core_dtype)
+        units = self._units(kernel.core)
         if isinstance(kernel.core, Attention):
             return [*attention.candidates(kernel.core, self.capabilities, units)]
         product = Product(kernel.core, kernel.variables)
@@ -84,7 +83,7 @@ class ComputeTarget:
         extents = [hint(variable.extent) for variable in (*kernel.variables, *kernel.core.loops)]
         rows = len(kernel.variables) - 1
         classes = list(map(tilings.size_class, [math.prod(extents[:rows]), *extents[rows:]]))
-        text = f"{kernel.describe().lines} {classes} {self._units(kernel.core_dtype)}"
+        text = f"{kernel.describe().lines} {classes} {self._units(kernel.core)}"
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
@@ -94,7 +93,7 @@ class ComputeTarget:
             if rows.suits(kernel):
                 return [rows.schedule(kernel, self.capabilities).finish(f"{words}_rows")]
             return [maps.schedule(kernel, self.capabilities, self.literal_sizes).finish(words)]
-        units, choice = self._units(kernel.core_dtype), self.choose(kernel)
+        units, choice = self._units(kernel.core), self.choose(kernel)
         if isinstance(choice, attention.Blocking):
             context = attention.schedule(kernel, self.capabilities, units, choice)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
-from texelrt.kernels import scalars
+from texelrt.kernels import halves, scalars
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.kernel import Kernel
 from texelrt.kernels.scalars import Accumulator, Scalar, narrow
@@ -67,6 +67,8 @@ class Emitter:
     def store(self, kernel: Kernel, values: Sequence[Scalar] | None = None) -> None:
         """Writes each lane's element of the kernel's result."""
         values = self(kernel.value) if values is None else values
+        if kernel.watched:
+            halves.watch(self.context, values, halves.LARGE_RESULT)
         kernel.out.storage.store(self.context, kernel.out, self.positions(kernel.position), values)
 
     def positions(self, indices: Sequence[Index]) -> list[tuple[Index, ...]]:

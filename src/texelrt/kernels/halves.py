@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.scalars import Scalar, narrow
@@ -10,6 +11,31 @@ from texelrt.shader.ir import Value
 
 _INFINITY = 0x7F800000
 _OVERFLOW = 0x477FF000  # the bits of 65520, the least float that rounds to an infinite half
+
+# What a kernel's status word says, in place of an error's message.
+LARGE_RESULT, LARGE_FACTOR = "a result overflows a half", "a factor overflows a half"
+
+
+def watch(context: ShaderContext, values: Sequence[Scalar], message: str) -> None:
+    """Reports a finite value that a half cannot hold. An infinite one loses nothing."""
+    b = context.b
+    # Shifting drops the sign, and subtracting wraps the values that fit around to the top.
+    excesses = [
+        (value.bitcast("u32") << 1) - 2 * _OVERFLOW
+        for value in dict.fromkeys(map(narrow, values))
+        if not _is_half(value)
+    ]
+    if excesses:
+        least = reduce(partial(b.apply, "min"), excesses)
+        context.fail_if(least < 2 * (_INFINITY - _OVERFLOW), message)
+
+
+def _is_half(value: Value) -> bool:
+    if value.op == "select":
+        return _is_half(value.args[1]) and _is_half(value.args[2])
+    if value.op == "const":
+        return not _OVERFLOW <= value.data & 0x7FFFFFFF < _INFINITY
+    return value.op == "extract" and value.args[0].op == "unpack_half"
 
 
 def to_halves(context: ShaderContext, values: Sequence[Scalar]) -> list[Value]:

@@ -13,7 +13,7 @@ from typing import TypeVar
 from texelrt.kernels import scalars
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter
-from texelrt.kernels.halves import to_halves
+from texelrt.kernels.halves import LARGE_RESULT, to_halves, watch
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.scalars import Scalar
 from texelrt.kernels.storage import Position
@@ -148,6 +148,9 @@ def schedule(kernel: Kernel, capabilities: Capabilities) -> ShaderContext:
             places = zip(variables, [*at, z // channels], strict=True)
             held = {atom: context.hold(value, atom.extent) for atom, value in places if atom}
             lanes.append({variable: held[variable] for variable in kernel.variables})
-        words = [out.storage.encode(context, x) for x in Emitter(context, lanes)(kernel.value)]
+        values = Emitter(context, lanes)(kernel.value)
+        if kernel.watched:
+            watch(context, values, LARGE_RESULT)
+        words = [out.storage.encode(context, value) for value in values]
         b.effect("store_texel", "void", (x, y, z, b.vector(words)), image.memory)
     return context

@@ -9,7 +9,6 @@ from typing import Protocol
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Attention, Contraction, Primitive, Tensor
-from texelrt.primitives.types import FLOAT32, DType
 from texelrt.primitives.walk import Description, reads
 from texelrt.shader.ir import Shader
 from texelrt.sizes.index import Index, Var, flatten
@@ -29,11 +28,11 @@ class Kernel:
     value: Expr
     # A product or attention, over the same variables, that `value` is the epilogue of.
     core: Primitive | None = None
-    core_dtype: DType = FLOAT32
     # The variables that share the reductions in `value`, as a row's elements share its mean.
     columns: tuple[Var, ...] = ()
     # All that it computes, in order, with whether each is more than a view.
     fused: dict[Tensor, bool] = field(default_factory=dict)
+    watched: bool = False  # whether it reports a finite result that its halves cannot hold
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -51,8 +50,8 @@ class Kernel:
         if self.core:
             names += [list(map(text.name, part)) for part in (self.core.variables, self.core.loops)]
             zeroes = isinstance(self.core, Attention) and self.core.zero_if_all_masked
-            names.append([type(self.core).__name__, str(self.core_dtype.num), str(zeroes)])
-        text.lines.append(str(names))
+            names.append([type(self.core).__name__, str(self.core.halves), str(zeroes)])
+        text.lines.append(f"{names} {self.watched}")
         return text
 
 
@@ -100,7 +99,7 @@ class Target(Protocol):
     """A back end as the planner sees it."""
 
     capabilities: Capabilities
-    # Whether invocations can share work, so that a row's reductions can join its kernel.
+    # Whether invocations can share work and write a status word, as those of a fragment cannot.
     cooperates: bool
 
     def has_schedule(self, tensor: Tensor, source: Contraction | Attention) -> bool:

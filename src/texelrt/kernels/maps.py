@@ -63,7 +63,19 @@ def _dense(context: ShaderContext, kernel: Kernel, literal_sizes: bool) -> None:
     bound = context.size(count) if literal_sizes else context.uniform(count)
     with context.b.when(context.index(unbounded) < bound):
         lanes = [lane_at(kernel.variables, item * width + lane) for lane in range(width)]
-        Emitter(context, lanes).store(kernel)
+        emitter = Emitter(context, lanes)
+        values = emitter(kernel.value)
+        if kernel.watched and not is_multiple(kernel.out.size, width):
+            # The padding holds anything, which must not be taken for an overflow.
+            real = (
+                context.index(item * width + at) < context.size(kernel.out.size)
+                for at in range(width)
+            )
+            values = [
+                context.b.select(*lane, 0.0)
+                for lane in zip(real, emitter.floats(kernel.value), strict=True)
+            ]
+        emitter.store(kernel, values)
 
 
 def _general(context: ShaderContext, kernel: Kernel) -> None:

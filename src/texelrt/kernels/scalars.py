@@ -106,6 +106,8 @@ def combine(b: Builder, kind: str, type: Type, x: Scalar, y: Scalar) -> Scalar:
     """One step of a reduction."""
     if type == "bool":
         kind = {"max": "or", "peak": "or", "min": "and", "add": "or", "mul": "and"}.get(kind, kind)
+    if type == "f32" and kind == "add":
+        return b.accumulate(narrow(x), narrow(y))
     if type == "f32" and kind in ("min", "max"):
         x, y = narrow(x), narrow(y)
         is_nan = (y.bitcast("u32") & 0x7FFFFFFF) > 0x7F800000

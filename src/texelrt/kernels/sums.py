@@ -204,7 +204,7 @@ class _RegisterSums(_Dealt):
                 for variable, right in zip(variables, rights, strict=True):
                     total = variable.get()
                     for x, y in zip(left, right, strict=True):
-                        total += x * y
+                        total = self.b.apply("fma", x, y, total)
                     variable.set(total)
 
     def scale_rows(self, factors: Tile) -> None:

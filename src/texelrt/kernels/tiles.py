@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from texelrt.kernels import halves
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane, lane_at, lanes_at
 from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
@@ -140,6 +141,8 @@ class Loader:
         values = [
             context.b.select(mask, value, 0) for mask, value in zip(masks, values, strict=True)
         ]
+        if tile.width == 8:
+            halves.watch(context, values, halves.LARGE_FACTOR)
         return [
             pack(context, values[i : i + tile.width]) for i in range(0, len(values), tile.width)
         ]

@@ -9,7 +9,7 @@ from texelrt.ops.checks import check_broadcasts, choice
 from texelrt.ops.table import Call, op
 from texelrt.primitives import functions as fn
 from texelrt.primitives.compose import elementwise, show
-from texelrt.primitives.expr import Expr, const, select
+from texelrt.primitives.expr import Expr, const, fma, select
 from texelrt.primitives.tensor import Tensor
 
 
@@ -23,7 +23,7 @@ def activation(name: str, function: Callable[..., Expr], **defaults: float) -> N
 
 
 def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
-    return fn.clamp(x * alpha + beta, 0.0, 1.0)
+    return fn.clamp(fma(x, alpha, beta), 0.0, 1.0)
 
 
 def _elu(x: Expr, alpha: float) -> Expr:

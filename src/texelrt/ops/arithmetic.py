@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from texelrt.errors import UnsupportedError
 from texelrt.ops.checks import choice, scalar
@@ -12,9 +13,9 @@ from texelrt.ops.table import Call, op
 from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives import trigonometry, types
-from texelrt.primitives.compose import elementwise
+from texelrt.primitives.compose import elementwise, needing
 from texelrt.primitives.expr import Expr, apply, const, select
-from texelrt.primitives.tensor import Tensor
+from texelrt.primitives.tensor import Need, Tensor
 from texelrt.primitives.types import BOOL, DType
 
 Binary = Callable[[Expr, Expr], Expr]
@@ -22,6 +23,16 @@ Binary = Callable[[Expr, Expr], Expr]
 
 def unary(name: str, function: Callable[[Expr], Expr], dtype: DType | None = None) -> None:
     op(name, word="unary_{}")(lambda call, x: elementwise(function, x, dtype=dtype))
+
+
+def periodic(name: str, function: Callable[[Expr], Expr]) -> None:
+    op(name, word="unary_{}")(lambda call, x: elementwise(function, needing(Need.ANGLE, x)))
+
+
+def stepwise(name: str) -> None:
+    @op(name, word="unary_{}")
+    def lower(call: Call, x: Tensor) -> Tensor:
+        return elementwise(partial(apply, name.lower()), needing(Need.DECISION, x))
 
 
 def binary(name: str, function: Binary, dtype: DType | None = None) -> None:
@@ -56,9 +67,9 @@ def _equal(a: Expr, b: Expr) -> Expr:
 unary("Abs", fn.absolute)
 unary("Neg", operator.neg)
 unary("Sign", _sign)
-unary("Floor", lambda x: apply("floor", x))
-unary("Ceil", lambda x: apply("ceil", x))
-unary("Round", lambda x: apply("round", x))
+stepwise("Floor")
+stepwise("Ceil")
+stepwise("Round")
 unary("Reciprocal", lambda x: fn.divide(const(1, "f32"), x))
 unary("Sqrt", fn.sqrt)
 unary("Exp", fn.exp)
@@ -66,9 +77,9 @@ unary("Expm1", fn.expm1)
 unary("Log", fn.log)
 unary("Log1p", fn.log1p)
 unary("Erf", lambda x: fn.erf(x.cast("f32")).cast(x.type))  # opset 9 takes integers
-unary("Sin", trigonometry.sin)
-unary("Cos", trigonometry.cos)
-unary("Tan", trigonometry.tan)
+periodic("Sin", trigonometry.sin)
+periodic("Cos", trigonometry.cos)
+periodic("Tan", trigonometry.tan)
 unary("Asin", trigonometry.asin)
 unary("Acos", trigonometry.acos)
 unary("Atan", trigonometry.atan)
@@ -119,7 +130,8 @@ def is_inf(call: Call, x: Tensor) -> Tensor:
 
 @op("Mod", word="binary_{}")
 def mod(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return elementwise(choice(call, "fmod", 0, {0: fn.modulo, 1: fn.remainder}), a, b)
+    function = choice(call, "fmod", 0, {0: fn.modulo, 1: fn.remainder})
+    return elementwise(function, needing(Need.ANGLE, a) if a.type == "f32" else a, b)
 
 
 @op("Pow", word="binary_{}")

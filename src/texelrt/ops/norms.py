@@ -14,7 +14,7 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.compose import axis_of, elementwise, retyped, show
 from texelrt.primitives.expr import Expr, apply, select
-from texelrt.primitives.tensor import Tensor, tensor
+from texelrt.primitives.tensor import Need, Tensor, tensor
 from texelrt.primitives.types import FLOAT32, DType
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, hint
@@ -32,7 +32,8 @@ def softmax(call: Call, x: Tensor) -> Tensor:
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    shifted = elementwise(operator.sub, x, compose.reduce("peak", x, axes), dtype=FLOAT32)
+    peak = compose.reduce("peak", compose.needing(Need.LOGIT, x), axes)
+    shifted = elementwise(operator.sub, x, peak, dtype=FLOAT32)
     logarithm = elementwise(fn.log, compose.reduce("add", shifted, axes, before=fn.decay))
     return elementwise(operator.sub, shifted, logarithm, dtype=x.dtype)
 
@@ -59,11 +60,11 @@ def _inverse_root(call: Call, variance: Tensor) -> Tensor:
 
 def _affine(x: Tensor, inverse: Tensor, scale: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
     check_broadcasts(scale, x, "the scale")
-    y = elementwise(lambda v, factor, gain: v * factor * gain, x, inverse, scale, dtype=dtype)
+    scaled = elementwise(operator.mul, x, inverse, dtype=FLOAT32)
     if bias is None:
-        return y
+        return elementwise(operator.mul, scaled, scale, dtype=dtype)
     check_broadcasts(bias, x, "the bias")
-    return elementwise(operator.add, y, bias)
+    return elementwise(ex.fma, scaled, scale, bias, dtype=dtype)
 
 
 def _trailing_axes(call: Call, x: Tensor) -> range:

@@ -28,9 +28,8 @@ from texelrt.ops.windows import channels_first, channels_last
 from texelrt.primitives import compose, types
 from texelrt.primitives.compose import agree, checked_index, elementwise, in_order, show
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.tensor import Map, Tensor, constant, tensor
+from texelrt.primitives.tensor import Tensor, constant, tensor
 from texelrt.primitives.types import FLOAT32, INT32
-from texelrt.primitives.walk import reads
 from texelrt.sizes.size import ceil_div, product
 
 _EXACT = 2**24  # float32 holds every integer up to here
@@ -45,14 +44,6 @@ def _centred(x: Tensor, zero: Tensor | None) -> tuple[Tensor, int]:
         return decoding(floats), 128 if x.type == "i32" else 255
     floats = elementwise(lambda c, z: c.cast("f32") - z.cast("f32"), x, zero, dtype=FLOAT32)
     return decoding(floats), 255
-
-
-def _whole(sums: Tensor) -> Tensor:
-    step = sums
-    while isinstance(step.source, Map) and (sources := reads(step.source.exprs)):
-        step.keeps_bits, step = True, sources[0]
-    step.keeps_bits = True
-    return cast(sums, INT32)
 
 
 def _for_rows(parameter: Tensor) -> Tensor:
@@ -75,7 +66,7 @@ def matmul_integer(
     b, b_most = _centred(b, _for_columns(b_zero) if b_zero else None)
     longest = _EXACT // (a_most * b_most) // _STEP * _STEP
     if not a.rank or not b.rank or a.shape[-1] <= longest:
-        return _whole(compose.matmul(a, b))
+        return cast(compose.matmul(a, b), INT32)
     return _in_pieces(a, b, longest)
 
 
@@ -99,7 +90,7 @@ def _in_pieces(a: Tensor, b: Tensor, longest: int) -> Tensor:
             lambda *at: compose.padded(right, [*at[:-3], at[-3] * each + at[-2], at[-1]]),
         ),
     )
-    total = compose.reduce("add", _whole(sums), [sums.rank - 3], keep=False)
+    total = compose.reduce("add", cast(sums, INT32), [sums.rank - 3], keep=False)
     return compose.reshape(total, (*total.shape[:-2], *rows, *columns))
 
 
@@ -115,13 +106,16 @@ def conv_integer(
     w, w_most = _centred(w, along(w_zero, w.shape, 0) if w_zero else None)
     each = _EXACT // (x_most * w_most) // max(1, product(w.shape[2:]))
     if w.shape[1] <= each:
-        return _whole(convolve(call, x, w))
+        return cast(convolve(call, x, w), INT32)
     each = each // 8 * 8
     if not each or call.attribute("group", 1) > 1:
         return convolve(call, decoding(cast(x, INT32)), decoding(cast(w, INT32)))
     depth = agree(x.shape[1], w.shape[1], "the channels of the input and of the weights")
     pieces = [
-        _whole(convolve(call, *(compose.narrow(t, 1, at, min(each, depth - at)) for t in (x, w))))
+        cast(
+            convolve(call, *(compose.narrow(t, 1, at, min(each, depth - at)) for t in (x, w))),
+            INT32,
+        )
         for at in range(0, depth, each)
     ]
     return plus(*pieces)
@@ -133,7 +127,6 @@ def _requantized(sums: Tensor, scales: Sequence[Tensor], zero: Tensor) -> Tensor
     both = cast(elementwise(Expr.__mul__, *scales[:2], dtype=FLOAT32), dtype)
     factor = cast(elementwise(nearest_quotient, both, _for_rows(scales[2]), dtype=FLOAT32), dtype)
     steps = elementwise(lambda total, f: total.cast("f32") * f, sums, factor, dtype=FLOAT32)
-    steps.keeps_bits = True
     return encoded(steps, _for_rows(zero))
 
 
@@ -246,7 +239,6 @@ def _scalar_dequantized(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor
 
 
 def _like(y: Tensor, scale: Tensor, zero: Tensor | None, x: Tensor) -> Tensor:
-    y.keeps_bits = True
     return quantized(y, _for_columns(scale), _for_columns(zero or constant(0, x.dtype)))
 
 

@@ -15,7 +15,7 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.compose import axis_of, elementwise
 from texelrt.primitives.expr import Expr, select
-from texelrt.primitives.tensor import Tensor, tensor
+from texelrt.primitives.tensor import Need, Tensor, tensor
 from texelrt.primitives.types import FLOAT32, INT64, NUMPY
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import product
@@ -62,7 +62,7 @@ def _then(function: Callable[[Expr], Expr], first: Reducer) -> Reducer:
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
-    peak = compose.reduce("peak", x, axes)
+    peak = compose.reduce("peak", compose.needing(Need.LOGIT, x), axes)
     shift = elementwise(lambda top: select(fn.is_finite(top), top, 0.0), peak)
     powers = elementwise(lambda value, top: fn.exp(value - top), x, shift, dtype=FLOAT32)
     total = compose.reduce("add", powers, axes)

@@ -35,7 +35,8 @@ def find_attention(source: Contraction) -> Attention | None:
     if position in query.free or query_position in key.free:
         return None
     score = Rewriter(replace={load: DOT}.get)(score)
-    return Attention(source.variables, (query, key, value, score), (position, depth), zeroes)
+    exprs, halves = (query, key, value, score), source.halves and inner.halves
+    return Attention(source.variables, exprs, (position, depth), zeroes, halves=halves)
 
 
 def _definition(load: Expr) -> Expr | None:

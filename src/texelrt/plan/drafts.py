@@ -31,7 +31,7 @@ def weigh(value: Expr) -> Weight:
     for expr in exprs:
         depths[expr] = 1 + max((depths[child] for child in children(expr)), default=0)
     return Weight(
-        sum(not _is_free(expr) for expr in exprs),
+        sum(not is_free(expr) for expr in exprs),
         len(exprs),
         depths[value],
         any(expr.binds for expr in exprs),
@@ -39,7 +39,7 @@ def weigh(value: Expr) -> Weight:
     )
 
 
-def _is_free(expr: Expr) -> bool:
+def is_free(expr: Expr) -> bool:
     if expr.op in ("mul", "masked"):
         return any(arg.op == "const" for arg in expr.args)
     if expr.op in ("and", "not"):
@@ -94,7 +94,7 @@ class Draft:
         position = tuple(in_memory[self.order.index(axis)] for axis in range(self.out.rank))
         value = substitute(resolve(self.value), self.variables, position)
         self.out.order = self.order
-        return Kernel(self.out, moving(variables), position, value, core, tensor.dtype, fused=fused)
+        return Kernel(self.out, moving(variables), position, value, core, fused=fused)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,6 @@ class Use:
     loops: frozenset[Var] = frozenset()  # the variables of the reductions around it
     masked: bool = False
     operand: bool = False  # a product reads it, many times over
-    exact: bool = False  # a scale or a code of quantized weights
     depth: int = field(default=0, compare=False)
 
     def uses_in(self, root: Expr) -> Iterator[Use]:

@@ -9,7 +9,7 @@ from texelrt.errors import UnsupportedError
 from texelrt.kernels.kernel import Kernel, Target
 from texelrt.plan import work
 from texelrt.plan.folding import Folder
-from texelrt.plan.fusion import Fused, fuse
+from texelrt.plan.fusion import fuse
 from texelrt.plan.outlining import Outliner
 from texelrt.plan.pieces import Cuts, Cutter, binding_capacity
 from texelrt.primitives.compose import show
@@ -22,23 +22,23 @@ _MOST_DISPATCHES = 64  # for one kernel's work
 
 def fuse_to_fit(
     outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool
-) -> tuple[Fused, list[Tensor], Cuts]:
+) -> tuple[list[Kernel], list[Tensor], Cuts]:
     """Also gives the outputs, with those that were cut replaced by their pieces."""
     outliner, outputs = Outliner(target.capabilities), list(outputs)
     cutter = Cutter(outliner, partial(binding_capacity, target.capabilities))
     budget = work.dispatch_budget(target.capabilities)
     for attempt in range(_ROUNDS):
-        fused = fuse(outputs, target, folder, outliner, merge)
-        stored = dict.fromkeys(t for kernel in fused.kernels for t in (kernel.out, *kernel.reads))
+        kernels = fuse(outputs, target, folder, outliner, merge)
+        stored = dict.fromkeys(t for kernel in kernels for t in (kernel.out, *kernel.reads))
         wanted = {tensor: n for tensor in stored if (n := cutter.parts_to_hold(tensor)) > 1}
         if not wanted and attempt < _ROUNDS // 2:
             wanted = {
                 _main_tensor(kernel): min(-(-hint(cost) // budget), _MOST_DISPATCHES)
-                for kernel in fused.kernels
+                for kernel in kernels
                 if (cost := work.work(kernel)) > budget and hint(kernel.out.size) > 1
             }
         if not wanted:
-            return fused, outputs, cutter.cuts
+            return kernels, outputs, cutter.cuts
         outputs = cutter.cut(outputs, wanted)
     raise UnsupportedError(
         f"a tensor of shape {show(next(iter(wanted)).shape)} cannot be cut to fit the "

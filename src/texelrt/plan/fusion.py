@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from texelrt.kernels.kernel import Kernel, Target, moving
 from texelrt.plan.attention import find_attention
@@ -29,17 +29,13 @@ _MOST_ATOMS = 200  # in a load's indices, which can double with each reshape tha
 _MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a software driver allows
 
 
-@dataclass
-class Fused:
-    kernels: list[Kernel]  # in order; their layouts are still open
-    operands: set[Tensor]  # what products multiply, and so may hold halves
-    exact: set[Tensor]  # the middles of what one op does, which never do
-
-
 def fuse(
     outputs: Sequence[Tensor], target: Target, folder: Folder, outliner: Outliner, merge: bool
-) -> Fused:
-    """Without `merge`, only views are inlined, which is how fusion is checked against itself."""
+) -> list[Kernel]:
+    """The kernels in order, with their layouts still open.
+
+    Without `merge`, only views are inlined, which is how fusion is checked against itself.
+    """
     return _Fuser(outputs, target, folder, outliner, merge).run()
 
 
@@ -58,17 +54,15 @@ class _Fuser:
         self.uses: dict[Tensor, dict[Use, None]] = {tensor: {} for tensor in outputs}
         self.waiting = sorted((-tensor.serial, tensor) for tensor in self.uses)
         self.drafts: list[Draft] = []
-        self.operands: set[Tensor] = set()
         self.settled: set[tuple[Draft, Expr]] = set()
 
-    def run(self) -> Fused:
+    def run(self) -> list[Kernel]:
         while self.waiting:
             _, tensor = heapq.heappop(self.waiting)
             uses = list(self.uses.pop(tensor))
             self.settled.update((use.draft, use.load) for use in uses)
             self._place(tensor, uses)
-        kernels = [draft.finish() for draft in reversed(self.drafts)]
-        return Fused(kernels, self.operands, self.outliner.made)
+        return [draft.finish() for draft in reversed(self.drafts)]
 
     def _note(self, expr: Expr, within: Use) -> None:
         for use in within.uses_in(expr):
@@ -94,13 +88,9 @@ class _Fuser:
         if isinstance(tensor.source, Primitive):
             source = self._schedulable(tensor, tensor.source)
             if isinstance(source, Map):
-                stored = self._place_map(tensor, source, uses)
+                self._place_map(tensor, source, uses)
             else:
-                stored = self._place_core(tensor, source, uses)
-            if not stored:
-                return
-        if any(use.operand and not use.exact for use in uses):
-            self.operands.add(tensor)
+                self._place_core(tensor, source, uses)
 
     def _schedulable(self, tensor: Tensor, source: Primitive) -> Primitive:
         if isinstance(source, LastPlaces):
@@ -124,7 +114,7 @@ class _Fuser:
         capabilities = self.target.capabilities
         if capabilities.emulated and source.loops[0].extent > _MOST_EMULATED_KEYS:
             return False
-        return len(needs(source.exprs)) < capabilities.bindings
+        return len(needs(source.exprs) - {None}) + _reports(source) < capabilities.bindings
 
     def _must_store(self, tensor: Tensor) -> bool:
         return tensor in self.outputs or tensor in self.outliner.made
@@ -134,14 +124,14 @@ class _Fuser:
         self.drafts.append(draft)
         return Use(draft, value, moving(variables))
 
-    def _place_map(self, tensor: Tensor, source: Map, uses: list[Use]) -> bool:
+    def _place_map(self, tensor: Tensor, source: Map, uses: list[Use]) -> None:
         weight, multiplies = weigh(source.value), isinstance(tensor.source, Contraction)
         if self._must_store(tensor) or not self._inlines(tensor, source, weight, uses):
             root = self._start(tensor, source.variables, source.value)
             root.draft.add(tensor, weight)
             root.draft.rows = set(root.space) if weight.loops else None
             self._note(source.value, replace(root, operand=multiplies))
-            return True
+            return
         for use in uses:
             draft = use.draft
             if use.load not in draft.inlined:
@@ -153,14 +143,8 @@ class _Fuser:
                 draft.inlined[use.load] = value
                 draft.add(tensor, weight)
             draft.reads.discard(tensor)
-            inside = replace(
-                use,
-                operand=use.operand or multiplies,
-                exact=use.exact or source.decodes,
-                depth=use.depth + 1,
-            )
+            inside = replace(use, operand=use.operand or multiplies, depth=use.depth + 1)
             self._note(draft.inlined[use.load], inside)
-        return False
 
     def _inlines(self, tensor: Tensor, source: Map, weight: Weight, uses: list[Use]) -> bool:
         sources = reads(source.exprs)
@@ -214,7 +198,7 @@ class _Fuser:
         idle = hint(tensor.size) < 64 and hint(product(v.extent for v in columns)) > 2**15
         return self.target.cooperates and not idle and as_columns(source.value, columns) is not None
 
-    def _place_core(self, tensor: Tensor, source: Primitive, uses: list[Use]) -> bool:
+    def _place_core(self, tensor: Tensor, source: Primitive, uses: list[Use]) -> None:
         order = self._as_core(tensor, source, uses)
         if order is None:
             whole = tensor[[Index.of(variable) for variable in source.variables]]
@@ -225,13 +209,12 @@ class _Fuser:
             use.draft.reads.discard(tensor)
         draft = use.draft
         draft.take_core(tensor, source, use.load, order)
-        draft.checks |= None in needs(source.exprs)
+        draft.checks |= _reports(source)
         space = moving((*source.variables, *source.loops))
-        for at, expr in enumerate(source.exprs):
-            is_score = isinstance(source, Attention) and at == 3
+        for expr in source.exprs:
+            is_score = isinstance(source, Attention) and expr is source.score
             scores = moving((*source.variables[:-1], source.loops[0]))
             self._note(expr, Use(draft, expr, scores if is_score else space, operand=not is_score))
-        return draft.out is tensor
 
     def _as_core(
         self, tensor: Tensor, source: Primitive, uses: list[Use]
@@ -245,10 +228,15 @@ class _Fuser:
             return None
         if draft.core or draft.rows is not None:
             return None
-        weight = Weight(checks=None in needs(source.exprs))
+        weight = Weight(checks=_reports(source))
         if not self._has_room(use, tensor, reads(source.exprs), weight):
             return None
         return inverse_order(use.load, draft.variables)
+
+
+def _reports(source: Primitive) -> bool:
+    """Whether its kernel binds the status word, for a failed check or for a factor's overflow."""
+    return source.halves or None in needs(source.exprs)
 
 
 def _repeats(tensor: Tensor, use: Use) -> float:

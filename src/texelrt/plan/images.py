@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from texelrt.kernels import images, rows, scalars, scatters
 from texelrt.kernels.compute import ComputeTarget
@@ -26,9 +25,9 @@ class ImageTarget(ComputeTarget):
     """`packed` is the packed dimension of every image, or None to choose it for each."""
 
     def __init__(
-        self, capabilities: Capabilities, *settings: Any, packed: int | None, longest_edge: int
+        self, capabilities: Capabilities, literal_sizes: bool, packed: int | None, longest_edge: int
     ) -> None:
-        super().__init__(capabilities, *settings)
+        super().__init__(capabilities, literal_sizes)
         self.packed, self.longest_edge = packed, longest_edge
 
     def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:

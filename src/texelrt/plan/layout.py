@@ -5,63 +5,54 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from texelrt.kernels.kernel import Kernel, Target, axes_in_memory
-from texelrt.plan.fusion import Fused
-from texelrt.primitives import types
+from texelrt.plan.outlining import needs
+from texelrt.plan.precision import Precision
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.tensor import Known, Tensor
-from texelrt.primitives.walk import loads, nodes, reads
+from texelrt.primitives.tensor import Contraction, Known, Tensor
+from texelrt.primitives.walk import loads
 from texelrt.sizes.size import hint
 
 
-def lay_out(fused: Fused, outputs: Collection[Tensor], target: Target, half: bool) -> None:
-    """With `half`, activations and weights are halves. Masks, logits and statistics never are.
-
-    An output is halves only if that is its type.
-    """
-    activations: set[Tensor] = set()
-    exact = fused.exact | _logits(fused.kernels) if half else fused.exact
-
-    def may_be_half(tensor: Tensor) -> bool:
-        allowed = tensor.dtype == types.FLOAT16 or (half and tensor.type == "f32")
-        if tensor in outputs:
-            allowed = half and tensor.dtype == types.FLOAT16
-        return allowed and target.capabilities.half_storage and tensor not in exact
-
-    for kernel in fused.kernels:
-        out, sources = kernel.out, kernel.reads
-        for tensor in sources:
-            if tensor.storage is None:
-                weight = isinstance(tensor.source, Known) and tensor in fused.operands
-                target.store_given(tensor, weight and may_be_half(tensor))
+def lay_out(
+    kernels: Sequence[Kernel], outputs: Collection[Tensor], target: Target, precision: Precision
+) -> None:
+    stores_halves = target.capabilities.half_storage
+    for kernel in kernels:
+        out = kernel.out
+        for tensor in kernel.reads:
+            _store_given(kernel, tensor, target, precision)
         if out in outputs:
             out.order = None
         elif out.order is None:
             out.order = _like_its_input(kernel)
         if kernel.core is None:
             _iterate_in_memory_order(kernel)
-        if kernel.core or out in fused.operands or _is_activation(kernel, sources, activations):
-            activations.add(out)
-        keeps_bits = any(tensor.keeps_bits for tensor in kernel.fused)
-        suits = out in activations or out in outputs
-        target.store_result(kernel, suits and may_be_half(out) and not keeps_bits)
+        can_report = target.cooperates and (
+            len(needs(kernel.exprs) | {None}) < target.capabilities.bindings
+        )
+        if kernel.core and not can_report:
+            kernel.core.halves = False
+        # An output of halves is infinite where its type says so. Nothing else may be in silence.
+        half = stores_halves and out.may_be_half and (can_report or out in outputs)
+        target.store_result(kernel, half and (out in outputs or not _is_few(kernel)))
+        kernel.watched = out.storage.bits == 16 and out not in outputs
 
 
-def _logits(kernels: Sequence[Kernel]) -> set[Tensor]:
-    """What a softmax reads, back to the last product. A mask puts that beyond a half's range."""
-    found: set[Tensor] = set()
-    for kernel in reversed(kernels):
-        loops = [expr for expr in nodes([kernel.value]) if expr.binds]
-        found.update(reads(loop for loop in loops if loop.data == "peak"))
-        if kernel.out in found and not loops:
-            found.update(reads([kernel.value]))
-    return found
+def _store_given(kernel: Kernel, tensor: Tensor, target: Target, precision: Precision) -> None:
+    if tensor.array is not None and tensor.may_be_half and not precision.holds(tensor.array):
+        if isinstance(kernel.core, Contraction):
+            kernel.core.halves = False
+        half = False
+    else:
+        half = tensor.array is not None and tensor.may_be_half
+    if tensor.storage is None:
+        target.store_given(tensor, half and target.capabilities.half_storage)
 
 
-def _is_activation(kernel: Kernel, sources: list[Tensor], activations: set[Tensor]) -> bool:
-    """Whether it is a plain function of activations, and not a sum or a part of a statistic."""
-    if not kernel.columns and any(expr.binds for expr in nodes([kernel.value])):
-        return False
-    return not activations.isdisjoint(sources)
+def _is_few(kernel: Kernel) -> bool:
+    """A product with a vector reads so much more than it writes that halves would gain nothing."""
+    products = (t.source for t in kernel.fused if isinstance(t.source, Contraction))
+    return kernel.core is None and any(len(product.loops) == 1 for product in products)
 
 
 def _like_its_input(kernel: Kernel) -> tuple[int, ...] | None:

@@ -61,7 +61,7 @@ class Outliner:
         self.capabilities = capabilities
         self.room = capabilities.bindings - 1
         self.longest = LONGEST_EMULATED if capabilities.emulated else _LONGEST
-        self.made: set[Tensor] = set()  # never fused back, and never rounded to halves
+        self.made: set[Tensor] = set()  # never fused back
 
     def fit(self, owner: Tensor, source: Primitive) -> Primitive:
         """Redefines a computed tensor so that one kernel can compute it."""
@@ -179,6 +179,8 @@ class Outliner:
 
         order = (0, *(axis + 1 for axis in axes_in_memory(owner)))
         parts = contraction((chunks, *owner.shape), owner.dtype, [_CHUNK], factors, order)
+        assert isinstance(parts.source, Contraction)
+        parts.source.halves = source.halves
         self.adopt(owner, parts)
         at = list(map(Index.of, source.variables))
         return Map(source.variables, (ex.reduce("add", [chunks], lambda i: parts[[i, *at]]),))

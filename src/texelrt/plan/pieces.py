@@ -134,7 +134,7 @@ class Cutter:
         source, key = whole.source, window(axis, start, stop)
         extent = (whole.shape[axis] if stop is None else stop) - start
         part = Tensor(resized(whole.shape, axis, extent), whole.dtype, source)
-        part.order, part.origin = whole.order, whole.origin
+        part.order, part.origin, part.may_be_half = whole.order, whole.origin, whole.may_be_half
         if isinstance(source, Known):
             part.source = Known(source.array[key])
         elif isinstance(source, Fed):

@@ -14,6 +14,7 @@ from texelrt.plan.folding import Folder
 from texelrt.plan.images import ImageTarget
 from texelrt.plan.layout import lay_out
 from texelrt.plan.pieces import Cuts
+from texelrt.plan.precision import Precision, assign
 from texelrt.plan.saved import Recipe, SavedPrograms
 from texelrt.primitives.tensor import Attention, Fed, Known, Tensor
 from texelrt.sizes.size import Dim, Scope
@@ -54,14 +55,14 @@ def make_plan(
     outputs: Sequence[Tensor],
     target: Target,
     folder: Folder,
-    half: bool,
+    precision: Precision,
     merge: bool = True,
     cache: DiskCache | None = None,
 ) -> Plan:
     """`outputs` are distinct, computed and not empty."""
-    fused, outputs, cuts = fuse_to_fit(outputs, target, folder, merge)
-    lay_out(fused, set(outputs), target, half)
-    kernels = fused.kernels
+    assign(outputs, precision, multiplies_halves=bool(target.capabilities.matrix))
+    kernels, outputs, cuts = fuse_to_fit(outputs, target, folder, merge)
+    lay_out(kernels, set(outputs), target, precision)
     if isinstance(target, ImageTarget):
         kernels = target.with_images(kernels, set(outputs))
     steps = _steps(kernels, scope, target, cache if isinstance(target, ComputeTarget) else None)

@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from texelrt.errors import InputError, TexelError
+from texelrt.kernels.halves import LARGE_FACTOR, LARGE_RESULT
 from texelrt.plan.plan import Step
-from texelrt.primitives.tensor import Primitive, Tensor
+from texelrt.primitives.tensor import Contraction, Primitive, Tensor
 from texelrt.primitives.walk import nodes
 
 
 class Overflow(TexelError):
     """A finite value was too large for a half, so the run's results are void."""
 
+    def __init__(self, results: Sequence[Step], factors: Sequence[Step]) -> None:
+        self.nodes = [node for step in (*results, *factors) for node in step.nodes]
+        super().__init__(f"a value in {', '.join(self.nodes)} is too large for f16")
+        self.results = _labels(step.kernel.out for step in results)
+        fused = (tensor for step in factors for tensor in step.kernel.fused)
+        self.factors = _labels(t for t in fused if isinstance(t.source, Contraction))
 
-def failure(steps: Sequence[Step], codes: Sequence[int]) -> InputError:
-    """The error for the first `require` that failed, given each step's status word."""
-    step, code = next(pair for pair in zip(steps, codes, strict=True) if pair[1])
+
+def _labels(tensors: Iterable[Tensor]) -> set[str]:
+    return {tensor.origin.label for tensor in tensors if tensor.origin}
+
+
+def failure(steps: Sequence[Step], codes: Sequence[int]) -> TexelError:
+    """Given each step's status word. Whichever went wrong first may have caused the rest."""
+    said = [(s, s.program.errors[code - 1]) for s, code in zip(steps, codes, strict=True) if code]
+    step, message = said[0]
+    if message in (LARGE_RESULT, LARGE_FACTOR):
+        return Overflow(
+            [step for step, message in said if message == LARGE_RESULT],
+            [step for step, message in said if message == LARGE_FACTOR],
+        )
     checking = [t.origin.label for t in step.kernel.fused if t.origin and _checks(t)]
-    return InputError(f"{step.program.errors[code - 1]}, in {' or '.join(checking or step.nodes)}")
+    return InputError(f"{message}, in {' or '.join(checking or step.nodes)}")
 
 
 def _checks(tensor: Tensor) -> bool:

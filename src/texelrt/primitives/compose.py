@@ -8,7 +8,7 @@ from texelrt.errors import InputError
 from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.expr import Expr, Reduction
-from texelrt.primitives.tensor import Fed, Map, Shape, Tensor, constant, contraction, tensor
+from texelrt.primitives.tensor import Fed, Map, Need, Shape, Tensor, constant, contraction, tensor
 from texelrt.primitives.types import FLOAT32, NUMPY, DType, is_float
 from texelrt.sizes.index import Index, IndexLike, flatten, unflatten
 from texelrt.sizes.size import Dim, Size, ceil_div, hint, product, same
@@ -180,6 +180,11 @@ def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
     return x
 
 
+def needing(need: Need, x: Tensor) -> Tensor:
+    x.need = max(x.need, need)
+    return x
+
+
 def reduce(
     kind: Reduction,
     x: Tensor,
@@ -232,7 +237,7 @@ def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
 
 
 def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    peak = reduce("peak", x, axes)
+    peak = reduce("peak", needing(Need.LOGIT, x), axes)
     powers = elementwise(lambda value, top: fn.decay(value - top), x, peak, dtype=FLOAT32)
     total = reduce("add", powers, axes)
     result = elementwise(lambda power, whole: power / whole, powers, total, dtype=x.dtype)

@@ -208,6 +208,11 @@ def apply(op: str, *operands: Operand) -> Expr:
     return _folded(op, "bool" if op in scalar.COMPARISONS else type, args)
 
 
+def fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    """`a * b + c` for floats, in one instruction."""
+    return apply("fma", a, b, c)
+
+
 def _is_neutral(op: str, value: Expr, on_right: bool) -> bool:
     if op == "mul" or (op == "div" and on_right):
         return bool(value.constant == 1)

@@ -16,6 +16,7 @@ from texelrt.primitives.expr import (
     Operand,
     apply,
     const,
+    fma,
     fold,
     index_value,
     select,
@@ -91,7 +92,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Horner's rule, from the highest power down."""
     result = const(coefficients[0], "f32")
     for coefficient in coefficients[1:]:
-        result = result * x + coefficient
+        result = fma(result, x, coefficient)
     return result
 
 
@@ -115,9 +116,7 @@ def divide(a: Expr, b: Expr) -> Expr:
     # Drivers multiply by a reciprocal. That of a huge divisor underflows, and a whole quotient
     # can come out just below itself, which a Floor would then turn into the wrong number.
     scale = select(absolute(b) > 2.0**126, 0.25, 1.0)
-    # Without the test, a compiler merges two constant factors into that same reciprocal.
-    scaled = select(is_finite(a), a * scale, a) if b.op == "const" else a * scale
-    quotient = scaled / (b * scale)
+    quotient = a * scale / (b * scale)
     whole = apply("round", quotient)
     quotient = select((whole * b).eq(a) & is_finite(b), whole, quotient)
     return select(magnitude_bits(b).eq(0), a * copy_sign(math.inf, b), quotient)
@@ -203,12 +202,12 @@ def _with_log_edges(x: Expr, value: Expr) -> Expr:
 
 def log(x: Expr) -> Expr:
     n, offset = _log_parts(x)
-    return _with_log_edges(x, n * _LN2 + _log_near_one(offset))
+    return _with_log_edges(x, fma(n, _LN2, _log_near_one(offset)))
 
 
 def log1p(x: Expr) -> Expr:
     n, offset = _log_parts(1 + x)
-    value = n * _LN2 + _log_near_one(select(n.eq(0), x, offset))
+    value = fma(n, _LN2, _log_near_one(select(n.eq(0), x, offset)))
     return _with_log_edges(1 + x, select(absolute(x) < 2.0**-25, x, value))
 
 
@@ -233,7 +232,7 @@ def power(x: Expr, y: Expr) -> Expr:
         return product
 
     n, offset = _log_parts(x)
-    exponent = y * (n + _log_near_one(offset) * (1 / _LN2))
+    exponent = y * fma(_log_near_one(offset), 1 / _LN2, n)
     exponent = select(is_inf(x), copy_sign(256.0, y), exponent)
     exponent = select(magnitude_bits(x).eq(0), copy_sign(256.0, -y), exponent)
     size = select(exponent >= 128.0, math.inf, apply("exp2", apply("max", exponent, -256.0)))
@@ -287,13 +286,13 @@ def _reaches(x: Expr, size: float) -> Expr:
 def erfc_of_magnitude(x: Expr) -> Expr:
     """erfc(|x|) to within 1.5e-7: formula 7.1.26 of Abramowitz and Stegun."""
     size = apply("min", absolute(x), 11.0)
-    t = 1 / (1 + 0.3275911 * size)
+    t = 1 / fma(size, 0.3275911, 1.0)
     series = polynomial(t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
     return series * t * apply("exp", -(size * size))
 
 
 def erf(x: Expr) -> Expr:
-    series = x * (2 / math.sqrt(math.pi)) * polynomial(x * x, [1 / 10, -1 / 3, 1])
+    series = x * polynomial(x * x, [2 / math.sqrt(math.pi) / n for n in (10, -3, 1)])
     return select(_reaches(x, 0.125), copy_sign(1 - erfc_of_magnitude(x), x), series)
 
 
@@ -305,7 +304,7 @@ def gelu(x: Expr) -> Expr:
 def gelu_tanh(x: Expr) -> Expr:
     near = apply("min", apply("max", x, -20.0), 20.0)
     gain = 2 * math.sqrt(2 / math.pi)
-    return x * _logistic(near * (gain + gain * 0.044715 * (near * near)))
+    return x * _logistic(near * fma(near * near, gain * 0.044715, gain))
 
 
 def softplus(x: Expr) -> Expr:

@@ -2,6 +2,8 @@
 
 These are the shader languages' own operations, with their gaps: `min` and `max` may drop a NaN, and
 `sin` and `cos` are accurate only from -pi to pi. `functions` builds the dependable forms on them.
+
+Floats are added, multiplied and divided just as written. Only `fma` leaves a driver any freedom.
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     # Floats
+    "fma": lambda a, b, c: a * b + c,  # a device may round once or twice
     "neg": np.negative,
     "abs": np.abs,
     "floor": np.floor,

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +25,16 @@ from texelrt.sizes.size import Dim, Size, hint, product
 Shape: TypeAlias = tuple[Dim, ...]
 
 _serials = itertools.count()
+
+
+class Need(IntEnum):
+    """How far back from a tensor nothing may be rounded to halves. `plan.precision` carries it."""
+
+    NONE = 0
+    ITSELF = 1  # and what it is a copy of
+    LOGIT = 2  # back to the last products' sums, since a mask is beyond a half's range
+    DECISION = 3  # and those products' factors, unless earlier products have rounded them anyway
+    ANGLE = 4  # all the way: the error of a sine is the absolute error of its angle
 
 
 @dataclass(eq=False)
@@ -51,6 +62,8 @@ class Primitive:
     variables: tuple[Var, ...]
     exprs: tuple[Expr, ...]
     loops: tuple[Var, ...] = ()
+    # Of a product or attention: whether its factors may be rounded to halves, for matrix units.
+    halves: bool = field(default=False, kw_only=True)
 
 
 @dataclass(eq=False)
@@ -89,6 +102,10 @@ class Attention(Primitive):
 
     zero_if_all_masked: bool = False
 
+    @property
+    def score(self) -> Expr:
+        return self.exprs[3]
+
 
 DOT = ex.given("dot", "f32")
 
@@ -103,7 +120,8 @@ class Tensor:
         # Axes from outermost to innermost in memory. An op may wish for one; the planner decides.
         self.order: tuple[int, ...] | None = None
         self.storage: Any = None  # how it is stored, once the planner has chosen
-        self.keeps_bits = False  # never stored in halves, nor is what it is fused into
+        self.need = Need.NONE  # an op may state one; the planner adds what its readers need
+        self.may_be_half = False  # the planner's verdict
         self.origin: Any = None  # the graph node that made it
 
     def __repr__(self) -> str:

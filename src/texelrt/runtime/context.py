@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,13 @@ from texelrt.graph.model import Node
 from texelrt.host.nodes import Host
 from texelrt.plan.folding import Folder, array_key
 from texelrt.plan.plan import Plan, make_plan
+from texelrt.plan.precision import Precision
 from texelrt.plan.status import Overflow
 from texelrt.primitives.tensor import Tensor
 from texelrt.runtime.pieces import InPieces
 from texelrt.sizes.size import Scope
+
+_MOST_NAMED = 6
 
 
 class Context:
@@ -27,22 +31,36 @@ class Context:
         self.announced: set[Node] = set()  # the nodes that the user was told run on the host
         self.unannounced: dict[Node, str] = {}  # those that this run found, with the reasons
         self.overflowed: list[str] = []  # the nodes that the user has yet to be told of
+        self._precision = Precision(options.half)
         self._folder = Folder()
         self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
 
     def load(self, scope: Scope, outputs: Sequence[Tensor]) -> tuple[Plan, Executable]:
         assert self.engine is not None
-        target, half, cache = self.engine.target, self.options.half, self.options.cache
-        plan = make_plan(scope, outputs, target, self._folder, half, self.fuses, cache)
+        target, cache = self.engine.target, self.options.cache
+        plan = make_plan(scope, outputs, target, self._folder, self._precision, self.fuses, cache)
         self.stats.plans_built += 1
         executable = self.engine.load(plan)
         return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
 
     def widen(self, overflow: Overflow) -> None:
-        raise overflow
+        """Later plans keep these values in 32 bits. An older plan may find them once more."""
+        precision = self._precision
+        if overflow.results - precision.large_results or overflow.factors - precision.large_factors:
+            self.overflowed += overflow.nodes
+        elif not (overflow.results or overflow.factors):
+            raise overflow
+        precision.large_results |= overflow.results
+        precision.large_factors |= overflow.factors
 
     def warn_of_overflow(self) -> None:
-        self.overflowed = []
+        nodes, self.overflowed = list(dict.fromkeys(self.overflowed)), []
+        more = f" and {len(nodes) - _MOST_NAMED} more" * (len(nodes) > _MOST_NAMED)
+        warnings.warn(
+            f"values in {', '.join(nodes[:_MOST_NAMED])}{more} are too large for f16, so the run "
+            "was repeated, and they stay in f32 from now on",
+            stacklevel=5,
+        )
 
     def fold(self, node: Node, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs a node on constants, once, so that every plan gets the same arrays."""

@@ -105,6 +105,16 @@ class Builder:
             return a
         return None
 
+    def accumulate(self, total: Value, term: Value) -> Value:
+        """One step of a sum of floats. A term that is a product makes it one instruction."""
+        if term.op == "mul":
+            return self.apply("fma", *term.args, total)
+        if term.op == "select" and term.args[1].op in ("mul", "select"):
+            condition, then, otherwise = term.args
+            if otherwise.op == "const" and otherwise.data == 0:
+                return self.select(condition, self.accumulate(total, then), total)
+        return total + term
+
     def select(self, condition: Value, then: Value | float, otherwise: Value | float) -> Value:
         type = next((x.type for x in (then, otherwise) if isinstance(x, Value)), "i32")
         a, b = self.value(then, type), self.value(otherwise, type)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from texelrt.shader.algebra import operands_to_hide
 from texelrt.shader.ir import INFIX, Shader, Value, walk, width
 
 UNIFORMS = "size"  # an array of ivec4
@@ -50,7 +51,7 @@ def fragment_source(shader: Shader, es: bool = True) -> str:
     lines += [_DIVIDE] * (("div", "i32") in ops)
     lines.append("void main() {")
     lines += [f"  {_type(memory.type)} {memory.name};" for memory in shader.variables]
-    lines += _Writer().block(shader.body, "  ")
+    lines += _Writer(shader).block(shader.body, "  ")
     return "\n".join([*lines, "}", ""])
 
 
@@ -75,12 +76,18 @@ def _literal(value: Value) -> str:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, shader: Shader) -> None:
         self.names: dict[Value, str] = {}
+        self.hidden = operands_to_hide(shader)
+
+    def operand(self, value: Value, at: int) -> str:
+        name = self.names[value.args[at]]
+        is_hidden = (value, at) in self.hidden
+        return f"intBitsToFloat(floatBitsToInt({name}) + {_ZERO})" if is_hidden else name
 
     def block(self, body: list[Value], indent: str) -> Iterator[str]:
         for value in body:
-            args = [self.names[arg] for arg in value.args]
+            args = [self.operand(value, at) for at in range(len(value.args))]
             if value.op == "const":
                 self.names[value] = _literal(value)
             elif value.op == "extract":
@@ -135,6 +142,8 @@ def _expression(value: Value, args: list[str]) -> str:
             return f"divide({listed})"
         case "and" | "or" | "xor" if value.type == "bool":
             return f"(int({args[0]}) {INFIX[op]} int({args[1]})) != {_ZERO}"
+        case "fma":  # which this version lacks, but drivers make of it
+            return f"{args[0]} * {args[1]} + {args[2]}"
         case "neg":
             return f"-{listed}"
         case "not":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from texelrt.shader.algebra import STRICT, operands_to_hide
 from texelrt.shader.ir import Memory, Shader, Value, walk, width
 from texelrt.shader.spirv_module import (
     SCOPE_DEVICE,
@@ -45,7 +46,8 @@ _OPCODES: dict[str, tuple[Op | None, ...]] = {
 _EXTENDED = {
     "round": (2,), "trunc": (3,), "abs": (4,), "floor": (8,), "ceil": (9,), "sin": (13,),
     "cos": (14,), "exp": (27,), "log": (28,), "exp2": (29,), "log2": (30,), "sqrt": (31,),
-    "rsqrt": (32,), "min": (37, 39, 38), "max": (40, 42, 41), "unpack_half": (0, 0, 62),
+    "rsqrt": (32,), "min": (37, 39, 38), "max": (40, 42, 41), "fma": (50,),
+    "unpack_half": (0, 0, 62),
 }  # fmt: skip
 _PACK_HALF = 58
 _IMAGE_FORMATS = {32: 30, 16: 31}  # Rgba32ui and Rgba16ui
@@ -59,7 +61,7 @@ _CASTS = {
 }
 # The BuiltIn, and which component of it.
 _BUILTINS = {
-    "groups_x": (24, 0), "group_x": (26, 0), "group_y": (26, 1),
+    "groups_x": (24, 0), "group_x": (26, 0), "group_y": (26, 1), "group_z": (26, 2),
     "local_index": (29, None), "subgroup": (40, None), "lane": (41, None),
 }  # fmt: skip
 _ACQUIRE_RELEASE_WORKGROUP = 0x8 | 0x100
@@ -72,6 +74,7 @@ class Dialect:
 
     keeps_nan: bool = False  # SignedZeroInfNanPreserve
     rounds_halves: bool = False  # Float16 with RoundingModeRTE; PackHalf2x16 may round toward zero
+    no_contraction: bool = True  # if not, operands are hidden, as in the other languages
 
 
 def write(shader: Shader, dialect: Dialect) -> bytes:
@@ -87,6 +90,7 @@ class _Writer:
         self.variables: dict[object, int] = {}
         self.inputs: list[int] = []
         self.label = 0
+        self.hidden = set() if dialect.no_contraction else operands_to_hide(shader)
         # Cooperative matrices come with the Vulkan memory model, where sharing is explicit.
         self.explicit_sharing = any(v.type.startswith("matrix") for v in walk(shader.body))
 
@@ -141,16 +145,26 @@ class _Writer:
 
     def block(self, body: list[Value]) -> None:
         for value in body:
-            args = [self.ids[arg] for arg in value.args]
+            args = [self.operand(value, at) for at in range(len(value.args))]
             if value.op in _OPCODES:
                 opcode = _OPCODES[value.op][_KINDS[value.args[0].type[:3]]]
                 assert opcode is not None
                 self.ids[value] = self.result(opcode, value.type, *args)
+                if value.type == "f32" and value.op in STRICT and self.dialect.no_contraction:
+                    self.module.decorate(self.ids[value], Decoration.NoContraction)
             elif value.op in _EXTENDED:
                 number = _EXTENDED[value.op][_KINDS[value.args[0].type[:3]]]
                 self.ids[value] = self.result(Op.ExtInst, value.type, self.glsl, number, *args)
             else:
                 self.ids[value] = getattr(self, f"write_{value.op}")(value, *args)
+
+    def operand(self, value: Value, at: int) -> int:
+        operand = self.ids[value.args[at]]
+        if (value, at) not in self.hidden:
+            return operand
+        # A driver cannot see that every grid is one workgroup deep.
+        bits, zero = self.result(Op.Bitcast, "u32", operand), self.builtin("group_z")
+        return self.result(Op.Bitcast, "f32", self.result(Op.IAdd, "u32", bits, zero))
 
     def write_const(self, value: Value) -> int:
         if value.type == "bool":
@@ -175,13 +189,16 @@ class _Writer:
         return self.result(Op.ExtInst, "u32", self.glsl, _PACK_HALF, pair)
 
     def write_builtin(self, value: Value) -> int:
-        builtin, component = _BUILTINS[value.data]
+        return self.builtin(value.data)
+
+    def builtin(self, name: str) -> int:
+        builtin, component = _BUILTINS[name]
         type = "u32" if component is None else "u32x3"
         if builtin not in self.variables:
             self.variables[builtin] = self.module.variable(Storage.Input, self.module.type(type))
             self.module.decorate(self.variables[builtin], Decoration.BuiltIn, builtin)
             self.inputs.append(self.variables[builtin])
-        if value.data in ("subgroup", "lane"):
+        if name in ("subgroup", "lane"):
             self.module.capabilities.add(Capability.GroupNonUniform)
         whole = self.result(Op.Load, type, self.variables[builtin])
         return (

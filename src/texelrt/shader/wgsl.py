@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from texelrt.shader.algebra import operands_to_hide
 from texelrt.shader.ir import INFIX, Memory, Shader, Value, vector_type, walk, width
 
 _FUNCTIONS = {"rsqrt": "inverseSqrt", "unpack_half": "unpack2x16float"} | {
     name: name
-    for name in "abs ceil cos exp exp2 floor log log2 max min round sin sqrt trunc".split()  # noqa: SIM905
+    for name in "abs ceil cos exp exp2 floor fma log log2 max min round sin sqrt trunc".split()  # noqa: SIM905
 }
 # The builtin, its type, and the component.
 _BUILTINS = {
@@ -46,6 +47,7 @@ class _Writer:
         self.shader = shader
         self.names: dict[Value, str] = {}
         self.builtins: dict[str, str] = {}
+        self.hidden = operands_to_hide(shader)
         # A binding has one element type. It is the narrowest access, since a store to a part of a
         # vector may rewrite the whole.
         self.words = dict.fromkeys(shader.bindings, 4)
@@ -77,7 +79,7 @@ class _Writer:
 
     def block(self, body: list[Value], indent: str) -> Iterator[str]:
         for value in body:
-            args = [self.names[arg] for arg in value.args]
+            args = [self.operand(value, at) for at in range(len(value.args))]
             name = self.names[value] = f"v{len(self.names)}"
             if value.op == "if":
                 yield f"{indent}if {args[0]} {{"
@@ -96,6 +98,15 @@ class _Writer:
                 yield from self.block(value.body, indent + "  ")
                 yield indent + "}"
 
+    def operand(self, value: Value, at: int) -> str:
+        name = self.names[value.args[at]]
+        return self.unforeseen(f"bitcast<u32>({name})") if (value, at) in self.hidden else name
+
+    def unforeseen(self, bits: str) -> str:
+        """The float with these bits. A driver cannot see that every grid is one workgroup deep."""
+        self.builtins["workgroup_id"] = "vec3<u32>"
+        return f"bitcast<f32>({bits} + workgroup_id.z)"
+
     def expression(self, value: Value, args: list[str]) -> str:
         if value.op in _FUNCTIONS:
             return f"{_FUNCTIONS[value.op]}({', '.join(args)})"
@@ -110,9 +121,8 @@ class _Writer:
         if math.isfinite(value.number):
             return f"{value.number!r}f"
         # Drivers assume that all floats are finite, and make nonsense of any that they can see is
-        # not. They cannot see that every grid is one workgroup deep.
-        self.builtins["workgroup_id"] = "vec3<u32>"
-        return f"bitcast<f32>({value.data:#x}u | workgroup_id.z)"
+        # not.
+        return self.unforeseen(f"{value.data:#x}u")
 
     def write_uniform(self, value: Value) -> str:
         return f"size[{value.data // 4}].{'xyzw'[value.data % 4]}"

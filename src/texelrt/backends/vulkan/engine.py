@@ -64,14 +64,14 @@ class VulkanEngine:
 
 def _target(capabilities: Capabilities, limits: Any, options: Options) -> Target:
     flags = options.flags
-    settings = options.half, not flags.shape_uniforms
+    literal_sizes = not flags.shape_uniforms
     if flags.storage != "texture":
-        return ComputeTarget(capabilities, *settings)
+        return ComputeTarget(capabilities, literal_sizes)
     bindings = min(capabilities.bindings, limits.maxPerStageDescriptorSampledImages)
     edge = limits.maxImageDimension3D
     return ImageTarget(
         replace(capabilities, bindings=bindings),
-        *settings,
+        literal_sizes,
         packed=None if flags.packed_dim == "auto" else PACKED_DIMS.index(flags.packed_dim),
         longest_edge=min(edge, flags.max_texture_size or edge),
     )

@@ -21,7 +21,7 @@ class WebGpuEngine:
     def __init__(self, gpu: Gpu, options: Options) -> None:
         capabilities = gpu.adapter.capabilities.without(options.flags.disable)
         literal_sizes = not options.flags.shape_uniforms
-        self.target: Target = ComputeTarget(capabilities, options.half, literal_sizes)
+        self.target: Target = ComputeTarget(capabilities, literal_sizes)
         self._shaders = ShaderStore(options, partial(compile_pipeline, gpu), source=wgsl.write)
         self._resources = Resources(gpu, options.stats)
         self._weights = Weights(self._resources.allocate, gpu.copy, capabilities.binding_bytes)
