@@ -10,6 +10,7 @@ import onnxruntime
 import platformdirs
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN_T5 = "google/flan-t5-small"
 
 
 def cached(write):
@@ -156,3 +157,19 @@ def greedy(session, prompt, **options):
         cache = dict(zip(cache, present, strict=True))
         ids, total = [int(logits[0, -1].argmax())], total + 1
         yield ids[0], logits[0, -1]
+
+
+@cached
+def flan_t5_encoder(path):
+    import torch
+
+    ids = torch.ones(2, 5, dtype=torch.int64)
+    axes = {"ids": {0: "batch", 1: "length"}}
+    network = flan_t5()
+    torch.onnx.export(network, (ids,), path, input_names=["ids"], dynamic_axes=axes, dynamo=False)
+
+
+def flan_t5():
+    from transformers import T5EncoderModel
+
+    return T5EncoderModel.from_pretrained(FLAN_T5).eval().requires_grad_(False)

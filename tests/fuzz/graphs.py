@@ -38,6 +38,11 @@ def is_large(seed):
     return seed % 16 == 5
 
 
+def is_long(seed):
+    """Whether it may have a reduction of over 16,384 terms. All large graphs may."""
+    return seed % 4 == 1
+
+
 def fixed(size):
     return np.full(RUNS, size)
 
@@ -70,6 +75,7 @@ class Builder(random.Random):
         self.nodes, self.values, self.constants, self.shapes = [], [], {}, {}
         self.feeds = [{} for _ in range(RUNS)]
         self.lengths, self.most = (LARGE_SIZES, 300_000) if is_large(seed) else (SIZES, 12_000)
+        self.long = is_long(seed)
         self.symbols = [np.array(self.choices(self.lengths, k=RUNS)) for _ in range(3)]
         self.changes = self.choice([0, 0.3, 0.6])
         self.hollow = np.arange(RUNS) == (2 if seed % 8 == 7 else -1)  # a run with empty tensors

@@ -1,12 +1,13 @@
 """Runs one random graph on one target, and compares it with onnxruntime."""
 
 import random
+import warnings
 
 import numpy as np
 from gpu_tools import CONFIGS, open_session, reference
 from profiles import PROFILES, lowered, simulated
 
-from fuzz.graphs import is_large
+from fuzz.graphs import is_large, is_long
 from fuzz.guards import guarded
 from fuzz.steps import random_case
 
@@ -22,7 +23,7 @@ def settings(seed, target):
     chosen = {"precision": rng.choice(["f32", "f32", "f16"]), "fuses": rng.random() < 0.8}
     chosen["shape_uniforms"] = rng.random() < 0.9
     if target == "simulated":
-        names = [name for name in PROFILES if name != "cramped" or not is_large(seed)]
+        names = [name for name in PROFILES if name != "cramped" or not is_long(seed)]
         return chosen | {"profile": rng.choice(names)}
     return chosen | ({"limits": _WEAK} if rng.random() < 0.15 and not is_large(seed) else {})
 
@@ -43,7 +44,12 @@ def trial(seed, target):
     model, runs = random_case(seed)
     chosen, peer = settings(seed, target), reference(model)
     tolerance = 1e-4 if chosen["precision"] == "f32" else 2e-2
-    with guarded(apart=seed % 3 == 0), _session(model, target, **chosen) as session:
+    with (
+        guarded(apart=seed % 3 == 0),
+        _session(model, target, **chosen) as session,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", ".*too large for f16")
         for feeds in (*runs, runs[0]):
             first, again = session.run(None, feeds), session.run(None, feeds)
             assert_alike(first, peer.run(None, feeds), tolerance)

@@ -82,6 +82,8 @@ def check_program(program: Program, values: dict[str, Any], device: Device) -> R
 
     def watch(stage: Stage, symbols: list[int], inputs: Mapping[str, Any]) -> None:
         if stage not in checks:  # a loop's body is checked in its first pass
+            # A stage that overflows a half is planned again, and only the new one counts.
+            stage.run(symbols, dict(inputs), ())
             checks[stage] = _StageCheck(stage, symbols, report)
             checks[stage].run(inputs)
 

@@ -231,6 +231,8 @@ def _merged(group: list[_Product], values: _Values) -> list[Node]:
 
     weight = np.concatenate([product.weight for product in group], axis=1)
     nodes = [step("MatMul", first.inputs[0], "weight", weight)]
+    # Warnings and profiles speak of the nodes that the user knows.
+    nodes[0].name = " + ".join(p.nodes[0].name or p.nodes[0].outputs[0] for p in group)
     if any(product.bias is not None for product in group):
         biases = [  # adding -0.0 changes no value, not even a zero's sign
             np.full(size, -0.0, weight.dtype) if product.bias is None else product.bias

@@ -220,7 +220,7 @@ class _Block:
         ]
         shrink = b.apply("exp", before - peak)
         self.peak.set(peak)
-        self.total.set(sum(weights, self.total.get() * shrink))
+        self.total.set(b.accumulate(sum(weights[1:], weights[0]), self.total.get() * shrink))
         for i in range(0, len(columns), tile.width):
             vector = pack(context, weights[i : i + tile.width])
             b.store(self.memory, context.index(tile.at(self.row, columns[i])), vector)

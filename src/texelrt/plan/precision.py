@@ -1,7 +1,7 @@
 """Decides which tensors may be rounded to halves, and which products may round their factors.
 
-Ops state needs, and `assign` carries them back to all that they depend on. A range that is too large
-for halves goes the other way, from where a run saw it.
+Ops state needs, and `assign` carries them back to all that they depend on. A range that is too
+large for halves goes the other way, from where a run saw it.
 """
 
 from __future__ import annotations
@@ -28,10 +28,12 @@ class Precision:
     half: bool = False  # whether floats may be halves though their type is wider
     large_results: set[str] = field(default_factory=set)
     large_factors: set[str] = field(default_factory=set)
+    gave_up: bool = False  # on halves altogether
     _weights: dict[Hashable, tuple[bool, Array]] = field(default_factory=dict)
 
     def allows(self, tensor: Tensor) -> bool:
-        return tensor.dtype == FLOAT16 or (self.half and tensor.type == "f32")
+        narrow = tensor.dtype == FLOAT16 or (self.half and tensor.type == "f32")
+        return narrow and not self.gave_up
 
     def holds(self, weight: Array) -> bool:
         """Whether halves keep a constant's largest value, and its digits."""

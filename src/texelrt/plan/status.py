@@ -15,7 +15,8 @@ class Overflow(TexelError):
     """A finite value was too large for a half, so the run's results are void."""
 
     def __init__(self, results: Sequence[Step], factors: Sequence[Step]) -> None:
-        self.nodes = [node for step in (*results, *factors) for node in step.nodes]
+        self.steps = [*results, *factors]
+        self.nodes = [node for step in self.steps for node in step.nodes]
         super().__init__(f"a value in {', '.join(self.nodes)} is too large for f16")
         self.results = _labels(step.kernel.out for step in results)
         fused = (tensor for step in factors for tensor in step.kernel.fused)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from texelrt.backends.base import Engine, Executable, Options
 from texelrt.graph.model import Node
 from texelrt.host.nodes import Host
 from texelrt.plan.folding import Folder, array_key
-from texelrt.plan.plan import Plan, make_plan
+from texelrt.plan.plan import Plan, Step, make_plan
 from texelrt.plan.precision import Precision
 from texelrt.plan.status import Overflow
 from texelrt.primitives.tensor import Tensor
@@ -32,6 +33,7 @@ class Context:
         self.unannounced: dict[Node, str] = {}  # those that this run found, with the reasons
         self.overflowed: list[str] = []  # the nodes that the user has yet to be told of
         self._precision = Precision(options.half)
+        self._informed: WeakSet[Step] = WeakSet()  # planned since the last overflow
         self._folder = Folder()
         self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
 
@@ -40,6 +42,7 @@ class Context:
         target, cache = self.engine.target, self.options.cache
         plan = make_plan(scope, outputs, target, self._folder, self._precision, self.fuses, cache)
         self.stats.plans_built += 1
+        self._informed.update(plan.steps)
         executable = self.engine.load(plan)
         return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
 
@@ -47,11 +50,16 @@ class Context:
         """Later plans keep these values in 32 bits. An older plan may find them once more."""
         precision = self._precision
         if overflow.results - precision.large_results or overflow.factors - precision.large_factors:
-            self.overflowed += overflow.nodes
-        elif not (overflow.results or overflow.factors):
+            precision.large_results |= overflow.results
+            precision.large_factors |= overflow.factors
+        elif overflow.steps[0] not in self._informed:
+            return
+        elif precision.gave_up:
             raise overflow
-        precision.large_results |= overflow.results
-        precision.large_factors |= overflow.factors
+        else:  # the value belongs to no node, so there is nothing narrower to remember
+            precision.gave_up = True
+        self.overflowed += overflow.nodes
+        self._informed.clear()
 
     def warn_of_overflow(self) -> None:
         nodes, self.overflowed = list(dict.fromkeys(self.overflowed)), []

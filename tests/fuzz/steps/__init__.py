@@ -1,7 +1,15 @@
-"""The steps that random graphs are made of. Each keeps values near 1 and well conditioned."""
+"""The steps that random graphs are made of. Each gives values near 1, well conditioned."""
 
 from fuzz.graphs import Builder
-from fuzz.steps import control, elementwise, moving, products, reductions, windows  # noqa: F401
+from fuzz.steps import (  # noqa: F401
+    control,
+    elementwise,
+    extremes,
+    moving,
+    products,
+    reductions,
+    windows,
+)
 from fuzz.steps.common import STEPS
 
 
