@@ -19,7 +19,7 @@ def run_with(monkeypatch, choose, model, feeds, precision, **flags):
     """Gives the result, and the keys of the shaders."""
 
     def choices(target, kernel):
-        return [choose(Units.best(target.capabilities, target.half))]
+        return [choose(Units.best(target.capabilities, kernel.core.halves))]
 
     monkeypatch.setattr(ComputeTarget, "choices", choices)
     with open_session(model, precision=precision, **flags) as session:
