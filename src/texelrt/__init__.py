@@ -15,9 +15,11 @@ from texelrt.errors import (
 
 if TYPE_CHECKING:
     from texelrt import compat, functional
+    from texelrt import numpy as numpy  # not in __all__, where it would hide NumPy
     from texelrt.backends import devices
     from texelrt.pytorch import from_torch
     from texelrt.session import InferenceSession
+    from texelrt.tensors.jit import jit
     from texelrt.tensors.tensor import Tensor
 
 __version__ = "0.1.0"
@@ -37,6 +39,7 @@ __all__ = [
     "flags",
     "from_torch",
     "functional",
+    "jit",
 ]
 
 # Imported on first use, so that `import texelrt` loads no driver and no onnx.
@@ -45,11 +48,12 @@ _LAZY = {
     "Tensor": "texelrt.tensors.tensor",
     "devices": "texelrt.backends",
     "from_torch": "texelrt.pytorch",
+    "jit": "texelrt.tensors.jit",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name in ("compat", "functional"):
+    if name in ("compat", "functional", "numpy"):
         return import_module(f"texelrt.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'texelrt' has no attribute {name!r}")

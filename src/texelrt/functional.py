@@ -7,24 +7,16 @@ and its attributes by name. `outputs=2` asks for optional outputs too.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 from texelrt import flags
-from texelrt.backends import HOST
-from texelrt.backends.base import Device, Stats
+from texelrt.backends.base import Stats
 from texelrt.runtime.session import chosen_device, is_half
-from texelrt.tensors import calls, eager
-from texelrt.tensors.tensor import Placement, Tensor
-
-# The device, or None to follow the operands; whether in f16; whether strict.
-_using: ContextVar[tuple[Device | None, bool, bool]] = ContextVar(
-    "texelrt.functional", default=(None, False, False)
-)
-_default_device = cache(lambda strict: chosen_device("auto", None, strict))
+from texelrt.tensors import calls, dispatch, eager
+from texelrt.tensors.tensor import Tensor
 
 
 @contextmanager
@@ -37,12 +29,12 @@ def using(
 ) -> Iterator[None]:
     """Gives the ops in the block, on this thread or task, the options that a session takes."""
     chosen = None if (backend, device) == ("auto", None) else chosen_device(backend, device, strict)
-    token = _using.set((chosen, is_half(precision), strict))
+    token = dispatch.using.set((chosen, is_half(precision), strict))
     try:
         with flags.override(**flag_values):
             yield
     finally:
-        _using.reset(token)
+        dispatch.using.reset(token)
 
 
 def stats() -> Stats:
@@ -55,21 +47,14 @@ def release() -> None:
     eager.release()
 
 
-def _place(operands: Sequence[Any]) -> Placement:
-    device, half, strict = _using.get()
-    homes = (x.device for x in operands if isinstance(x, Tensor) and x.device is not HOST)
-    device = device or next(homes, None) or _default_device(strict)
-    return Placement(device, flags.resolve(), half, strict)
-
-
 @cache
 def _function(name: str) -> Callable[..., Any]:
     operator = calls.operators()[name]
     binder = calls.Binder(operator)
 
-    def function(*inputs: Any, **keywords: Any) -> Any:
+    def function(*inputs: Any, **keywords: Any) -> Tensor | tuple[Tensor, ...]:
         operands, attributes, outputs = binder.bind(inputs, keywords)
-        results = eager.run(_place(operands), operator, operands, attributes, outputs)
+        results = dispatch.call(operator, operands, attributes, outputs)
         return results[0] if outputs == 1 and operator.op_type != "Split" else tuple(results)
 
     function.__name__ = function.__qualname__ = name

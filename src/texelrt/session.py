@@ -25,8 +25,9 @@ from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program, Watch
 from texelrt.runtime.release import let_go, without_weights
 from texelrt.runtime.session import Runner, chosen_device, is_half
+from texelrt.tensors.held import Placement, wrap
 from texelrt.tensors.inputs import Inputs
-from texelrt.tensors.tensor import Placement, Tensor, wrap
+from texelrt.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,15 @@ class Runner:
         """Plans and compiles the first stage for values like these, and runs nothing."""
         self.in_turn(self._compile, values)
 
-    def watch(self, values: dict[str, Any], watch: Watch) -> None:
+    def watch(
+        self, values: dict[str, Any], watch: Watch, names: Sequence[str] | None = None
+    ) -> None:
         """Runs, and shows each stage to `watch` first."""
-        self.in_turn(self.run_watched, values, watch)
+        self.in_turn(self.run_watched, values, watch, names)
+
+    def replace_graph(self, graph: Graph) -> None:
+        """An output that both graphs have must mean the same in both, since its plans are kept."""
+        self.in_turn(self._replace_graph, graph)
 
     def in_turn(self, work: Callable[..., Result], *args: Any) -> Result:
         """Calls `work` while no other run is under way."""
@@ -132,8 +138,17 @@ class Runner:
         if self.context.engine:
             program.stage(0, None, values)
 
-    def run_watched(self, values: dict[str, Any], watch: Watch) -> None:
-        program = self._program(None, values)
+    def _replace_graph(self, graph: Graph) -> None:
+        check_support(graph, self.context, self.device.backend != "host")
+        self.graph, self.outputs = graph, tuple(port.name for port in graph.outputs)
+        self._tiny = may_forward(graph, self.context)
+        for key in [key for key in self._programs if not set(key[0]) <= set(self.outputs)]:
+            self._programs.pop(key).close()
+
+    def run_watched(
+        self, values: dict[str, Any], watch: Watch, names: Sequence[str] | None = None
+    ) -> None:
+        program = self._program(names, values)
         program.run(values, program.output_set, watch)
 
     def forget_plans(self) -> None:

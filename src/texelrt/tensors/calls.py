@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -13,14 +14,18 @@ from onnx import defs, helper
 
 import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import InputError
+from texelrt.flags import suggest
 from texelrt.graph.schemas import find_schema
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import Array, DType
-from texelrt.tensors.eager import OPSET, Operator
-from texelrt.tensors.tensor import Tensor, host_copy
+from texelrt.tensors.dispatch import ints, op
+from texelrt.tensors.held import Held, host_array
+from texelrt.tensors.integers import TracedInt, is_integer
+from texelrt.tensors.operators import Operator, standard
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z][A-Z])(?=[A-Z][a-z])")
+_REDUCERS = ("Sum", "Mean", "Max", "Min")  # by their names only
 _KEYWORDS = ("and", "or", "not")
 
 
@@ -35,14 +40,12 @@ def operators() -> dict[str, Operator]:
     }
     found: dict[str, Operator] = {}
     for domain, op_type in sorted({*OPS, *bodies}):
-        schema: Any = find_schema(op_type, domain, OPSET)
-        opset = 1 if domain else OPSET
-        if not schema and (schema := find_schema(op_type, domain, defs.onnx_opset_version())):
-            opset = schema.since_version
+        operator = Operator(op_type, domain, 1) if domain else standard(op_type)
+        schema: Any = find_schema(op_type, domain, operator.opset)
         if schema and not _takes_tensors(schema):
             continue
         name = _WORD_BREAK.sub("_", op_type.replace("NaN", "Nan")).lower()
-        found.setdefault(name + "_" * (name in _KEYWORDS), Operator(op_type, domain, opset))
+        found.setdefault(name + "_" * (name in _KEYWORDS), operator)
     return found
 
 
@@ -66,21 +69,29 @@ class Binder:
         self._outputs: int = max(1, schema.min_output) if schema else 1
         self._variables = [formal.type_str for formal in formals]
         self._allowed = [_dtypes(formal.types) for formal in formals]
+        self._variadic = bool(formals) and formals[-1].option == type(formals[-1].option).Variadic
+        self._names = [*self.inputs, *self.attributes, "outputs"] if schema else []
+        self._spelling = {name.lower(): name for name in self.inputs}
 
     def bind(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[list[Tensor | Array | None], dict[str, Any], int]:
+    ) -> tuple[list[Held | Array | None], dict[str, Any], int]:
         """The operands, the attributes and the number of outputs."""
-        given, attributes = list(arguments), {}
+        given, attributes = self._spread(arguments), {}
         for name, value in keywords.items():
+            name = self._spelling.get(name.lower(), name) if name not in self._names else name
+            if self._names and name not in self._names:
+                raise InputError(self._unknown(name))
             if name in self.inputs:
                 at = self.inputs.index(name)
-                if at < len(arguments):
+                if at < len(given) and given[at] is not None:
                     raise InputError(f"{self._op_type} got its input {name!r} twice")
                 given += [None] * (at + 1 - len(given))
-                given[at] = value
+                given[at : at + 1] = self._spread([value], at)
             elif name != "outputs" and value is not None:
                 attributes[name] = _attribute(name, value)
+        if self._op_type in _REDUCERS and self._meant_to_reduce(arguments):
+            warnings.warn(self._not_a_reduction(), stacklevel=3)
         operands = self._typed(given)
         outputs = keywords.get("outputs") or attributes.get("num_outputs") or self._outputs
         if self._op_type == "Split" and len(operands) > 1 and operands[1] is not None:
@@ -89,7 +100,34 @@ class Binder:
             raise InputError(f"the number of outputs cannot be {outputs!r}")
         return operands, attributes, outputs
 
-    def _typed(self, given: list[Any]) -> list[Tensor | Array | None]:
+    def _spread(self, values: Sequence[Any], at: int = 0) -> list[Any]:
+        """An op that takes any number of inputs takes one list of tensors or arrays for them."""
+        if self._variadic and at + len(values) == len(self.inputs):
+            if isinstance(values[-1], list | tuple) and any(map(_is_array, values[-1])):
+                return [*values[:-1], *values[-1]]
+        return list(values)
+
+    def _meant_to_reduce(self, arguments: Sequence[Any]) -> bool:
+        """One input alone, or one with an int that could be an axis of it."""
+        if len(arguments) != 2 or not is_integer(arguments[1]):
+            return len(arguments) == 1 and len(self._spread(arguments)) == 1
+        rank = np.ndim(arguments[0])
+        return bool(-rank <= arguments[1] < rank)
+
+    def _unknown(self, name: str) -> str:
+        cure = suggest(name, self._names)
+        if self._op_type in _REDUCERS and name in ("axis", "axes", "keepdims"):
+            cure = self._not_a_reduction()
+        return f"{self._op_type} has no input or attribute {name!r}; {cure}"
+
+    def _not_a_reduction(self) -> str:
+        name = self._op_type.lower()
+        return (
+            f"{name} is ONNX's {self._op_type}, which combines its inputs element by element and "
+            f"reduces nothing; to reduce, use reduce_{name} or texelrt.numpy.{name}"
+        )
+
+    def _typed(self, given: list[Any]) -> list[Held | Array | None]:
         """Numbers and lists take the type of the operands that they must agree with."""
         types: dict[str, DType] = {}
         operands = list(given)
@@ -97,7 +135,7 @@ class Binder:
             if given[at] is None:
                 continue
             if not self.inputs:
-                operands[at] = given[at] if isinstance(given[at], Tensor) else _array(given[at])
+                operands[at] = given[at] if isinstance(given[at], Held) else host_array(given[at])
                 continue
             formal = min(at, len(self.inputs) - 1)  # the last may repeat
             variable, allowed = self._variables[formal], self._allowed[formal]
@@ -114,22 +152,35 @@ class Binder:
         return operands
 
 
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Held | np.ndarray)
+
+
 def _firmness(value: Any) -> int:
     """2 for what keeps its type; else floats come before integers."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return 1 if value.dtype == np.float64 and not isinstance(value, Tensor) else 2
+    if isinstance(value, Held | np.ndarray | np.generic):
+        return 1 if value.dtype == np.float64 and not isinstance(value, Held) else 2
     return int(isinstance(value, float))
 
 
-def _array(value: Any) -> Array:
-    plain = type(value) is np.ndarray and value.dtype.isnative and value.dtype != np.float64
-    return value if plain else host_copy(value)
+def _traced_sizes(value: Any) -> Held | None:
+    """Under jit, an int or a list of them that is data."""
+    numbers = value if isinstance(value, list | tuple) else [value]
+    if not (any(isinstance(x, TracedInt) for x in numbers) and all(map(is_integer, numbers))):
+        return None
+    vector = ints(numbers)
+    assert isinstance(vector, Held)
+    return vector if numbers is value else op("Squeeze", vector)
 
 
-def _operand(value: Any, dtype: DType | None, allowed: set[DType], what: str) -> Tensor | Array:
-    if isinstance(value, Tensor):
+def _operand(value: Any, dtype: DType | None, allowed: set[DType], what: str) -> Held | Array:
+    if isinstance(value, Held):
         return value
-    array = _array(value)
+    if (sizes := _traced_sizes(value)) is not None:
+        usual = (sizes.dtype, *map(np.dtype, ("int32", "float32")))
+        dtype = dtype or next((each for each in usual if each in allowed), sizes.dtype)
+        return op("Cast", sizes, to=helper.np_dtype_to_tensor_dtype(dtype))
+    array = host_array(value)
     if _firmness(value) == 2 or array.dtype.kind not in "biuf":
         return array
     if dtype is None:
@@ -148,9 +199,11 @@ def _attribute(name: str, value: Any) -> Any:
             return helper.np_dtype_to_tensor_dtype(np.dtype(value))
         except (TypeError, ValueError):
             raise InputError(f"{name} takes a type such as np.float32, not {value!r}") from None
-    if isinstance(value, Tensor):
+    if isinstance(value, Held):
         return value.numpy()
-    return int(value) if isinstance(value, bool) else value
+    if isinstance(value, list | tuple):
+        return [int(x) if isinstance(x, TracedInt) else x for x in value]
+    return int(value) if isinstance(value, bool | TracedInt) else value
 
 
 def _dtypes(kinds: Sequence[str]) -> set[DType]:

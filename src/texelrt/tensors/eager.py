@@ -4,30 +4,24 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 
 from texelrt import backends
-from texelrt.backends import forks
-from texelrt.backends.base import Options, Stats
+from texelrt.backends import HOST, forks
+from texelrt.backends.base import Data, Options, Stats
 from texelrt.backends.faults import LostDevice
-from texelrt.errors import InputError
-from texelrt.graph.convert import node_proto
-from texelrt.graph.model import Graph, Node, Port
-from texelrt.graph.reader import Namespace, Reader
-from texelrt.graph.tensors import Tensors
-from texelrt.host.forward import forward, may_forward
+from texelrt.graph.model import Graph, Port
+from texelrt.host.forward import TINY, forward, may_forward
 from texelrt.host.nodes import Host
-from texelrt.primitives.types import Array
+from texelrt.primitives.types import Array, has_gpu_form
 from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program
 from texelrt.runtime.turns import Turns
-from texelrt.tensors.tensor import Placement, Tensor, unwrap, wrap
+from texelrt.tensors.held import Held, Placement, wrap
+from texelrt.tensors.operators import OPSET, Operator, attribute_key, checked_node
 
-OPSET = 25  # fixed, so that a newer onnx does not change what a call means
 _MOST_WORKSPACES = 4
 _MOST_PLANS = 512  # in a workspace, which then starts afresh; that bounds its shaders too
 _MOST_PROGRAMS = 256
@@ -37,13 +31,6 @@ stats = Stats()
 _workspaces: OrderedDict[Placement, Workspace] = OrderedDict()  # the newest is last
 _inherited: list[Workspace] = []  # from before a fork; dropping one would call its driver
 _turns = Turns("an op call")
-
-
-@dataclass(frozen=True)
-class Operator:
-    op_type: str
-    domain: str = ""
-    opset: int = OPSET
 
 
 class Workspace:
@@ -66,7 +53,7 @@ class Workspace:
     ) -> list[Any]:
         names = ["" if x is None else f"x{at}" for at, x in enumerate(operands)]
         values = {name: x for name, x in zip(names, operands, strict=True) if name}
-        key = operator, outputs, *names, *map(_attribute_key, sorted(attributes.items()))
+        key = operator, outputs, *names, *map(attribute_key, sorted(attributes.items()))
         if key not in self._programs:
             self._programs[key] = self._program(_graph(operator, names, attributes, outputs))
         self._programs.move_to_end(key)
@@ -95,14 +82,27 @@ class Workspace:
 def run(
     place: Placement,
     operator: Operator,
-    operands: Sequence[Tensor | Array | None],
+    operands: Sequence[Held | Array | None],
     attributes: Mapping[str, Any],
     outputs: int,
 ) -> list[Any]:
-    data = [unwrap(x, place) if isinstance(x, Tensor) else x for x in operands]
+    data = [unwrap(x, place) if isinstance(x, Held) else x for x in operands]
     results = _turns.take(_run, place, operator, data, attributes, outputs)
     # A result on the host may be a view of an operand that the caller can change.
     return [wrap(x.copy() if isinstance(x, np.ndarray) else x, place) for x in results]
+
+
+def unwrap(tensor: Held, place: Placement) -> Data:
+    """What an engine at `place` can read. From another place, it is copied through the host."""
+    data, found = tensor._held
+    if found is place:
+        return data
+    if not isinstance(data, np.ndarray):
+        return data if found and found.key == place.key else data.numpy()
+    if data.size >= TINY and place.device is not HOST and has_gpu_form(data.dtype):
+        data = upload(data, place)
+        tensor._held = data, place
+    return data
 
 
 def upload(array: Array, place: Placement) -> Any:
@@ -149,25 +149,10 @@ def _after_fork(turns: Turns) -> None:
 forks.on_fork(_turns, _after_fork)
 
 
-def _attribute_key(item: tuple[str, Any]) -> Hashable:
-    name, value = item
-    if isinstance(value, np.ndarray):
-        return name, value.dtype, value.shape, value.tobytes()
-    return name, repr(value)
-
-
 def _graph(
     operator: Operator, inputs: list[str], attributes: Mapping[str, Any], outputs: int
 ) -> Graph:
-    """One node, checked as a model's would be. Its inputs have no shapes, so plans serve all."""
+    """Its inputs have no shapes, so plans serve all."""
     results = [f"y{at}" for at in range(outputs)]
-    node = Node(operator.op_type, inputs, results, dict(attributes), "call", operator.domain)
-    node.opset = operator.opset
-    try:
-        proto: onnx.NodeProto = node_proto(node)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{operator.op_type} cannot take these attributes: {error}") from None
     fed, made = ([Port(n, "", None, None) for n in names if n] for names in (inputs, results))
-    graph = Graph([], fed, made, {})
-    Reader(Tensors()).add_nodes(graph, [proto], Namespace({operator.domain: operator.opset}))
-    return graph
+    return Graph([checked_node(operator, inputs, attributes, results)], fed, made, {})

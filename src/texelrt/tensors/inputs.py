@@ -12,7 +12,9 @@ from texelrt.errors import InputError
 from texelrt.flags import suggest
 from texelrt.graph.model import Graph, Port
 from texelrt.host.nodes import on_host
-from texelrt.tensors.tensor import Placement, Tensor, unwrap
+from texelrt.tensors.eager import unwrap
+from texelrt.tensors.held import Placement
+from texelrt.tensors.tensor import Tensor
 
 
 class Inputs:

@@ -2,215 +2,228 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+from typing import Any, NoReturn
 
 import numpy as np
 
-from texelrt import limits
 from texelrt.backends import HOST
-from texelrt.backends.base import Data, Device
 from texelrt.errors import InputError
-from texelrt.flags import Flags
-from texelrt.host.forward import TINY
-from texelrt.primitives.types import Array, DType, has_gpu_form
+from texelrt.primitives.types import Array
+from texelrt.tensors.arrays import creation, indexing, manipulation, products, reductions, sorting
+from texelrt.tensors.arrays import elementwise as each
+from texelrt.tensors.held import Held, host_copy
+from texelrt.tensors.integers import TracedInt
+from texelrt.tensors.trace import Traced
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+_OPERANDS = (Held, np.ndarray, np.generic, int, float, list, tuple, TracedInt)
+_DLPACK_HOST = (1, 0)
 
 
-@dataclass(frozen=True)
-class Placement:
-    """A device, and how to compute on it."""
-
-    device: Device
-    flags: Flags
-    half: bool = False
-    strict: bool = False
-
-    @cached_property
-    def key(self) -> tuple[object, ...]:
-        """Equal where one engine can read another's arrays."""
-        flags = self.flags
-        layout = flags.storage, flags.packed_dim, flags.pack, flags.max_texture_size
-        return self.device.backend, self.device.index, *layout
-
-
-def _operator(name: str, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
+def _operator(function: Callable[..., Tensor], swap: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, Tensor | np.ndarray | np.generic | int | float | list | tuple):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return _call(name, other, self) if swap else _call(name, self, other)
+        return function(other, self) if swap else function(self, other)
 
     return method
 
 
-def _call(name: str, *operands: Any, **attributes: Any) -> Tensor:
-    """An op, with the meaning that NumPy gives its operator."""
-    functional = import_module("texelrt.functional")  # which is built on this module
-    kinds = {x.dtype.kind for x in operands if hasattr(x, "dtype")}
-    if name == "div" and kinds <= set("biu"):
-        cast = partial(functional.cast, to=np.float32)
-        operands = tuple(cast(x) if hasattr(x, "dtype") else x for x in operands)
-    if name in ("and", "or", "xor", "not") and kinds != {"b"}:
-        name = f"bitwise_{name}"
-    result: Tensor = getattr(functional, name)(*operands, **attributes)
-    return result
+def _pair(function: Callable[..., Tensor]) -> tuple[Callable[[Any, Any], Tensor], ...]:
+    return _operator(function), _operator(function, swap=True)
 
 
-class Tensor:
+def _method(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`np.sum(tensor)` and the like call these too, with None for what was not given."""
+
+    def method(self: Tensor, *args: Any, out: None = None, **kwargs: Any) -> Tensor:
+        if out is not None:
+            raise InputError("a tensor never changes, so there is no `out`")
+        if kwargs.get("dtype", ...) is None:
+            del kwargs["dtype"]
+        return function(self, *args, **kwargs)
+
+    method.__doc__ = f"As texelrt.numpy.{function.__name__}."
+    return method
+
+
+class Tensor(Held):
     """An array that never changes, and whose memory goes back when it is dropped.
 
     One made from host data is a copy of it, and moves to the first device that uses it, unless
     it is tiny. float64 becomes float32, unless `dtype` asks for it.
     """
 
-    # One attribute holds the data with its place, so that a move is safe among threads.
-    __slots__ = ("__weakref__", "_held")
-    _held: tuple[Data, Placement | None]
-
+    __slots__ = ()
     __array_priority__ = 100  # `array + tensor` is ours to compute
 
     def __init__(self, values: Any, dtype: Any = None) -> None:
-        self._held = host_copy(values, dtype), None
+        if isinstance(values, Held) and isinstance(values._held[0], Traced):
+            self._held = creation.asarray(values, dtype)._held
+        else:
+            self._held = host_copy(values, dtype), None
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._held[0].shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._held[0].dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def device(self) -> Device:
-        """Where it is now."""
-        place = self._held[1]
-        return place.device if place else HOST
-
-    def numpy(self) -> Array:
-        """A copy on the host, which belongs to the caller."""
-        data = self._held[0]
-        return data.copy() if isinstance(data, np.ndarray) else data.numpy()
+    # Leaving the device
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a texelrt.Tensor cannot be seen as an array without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("a texelrt.Tensor cannot be exported without a copy")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """Where the copy will be."""
+        return _DLPACK_HOST
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self.numpy(), self.dtype)
 
+    def item(self) -> Any:
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.ndim:
+            raise TypeError(f"only an integer of rank 0 is an index, not {self!r}")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def __repr__(self) -> str:
         device = self.device
-        where = "host" if device is HOST else f"{device.backend} {device.index}"
-        return f"texelrt.Tensor(shape={self.shape}, dtype={self.dtype}, on {where})"
+        where = "on host" if device is HOST else f"on {device.backend} {device.index}"
+        where = "traced" if isinstance(self._held[0], Traced) else where
+        return f"texelrt.Tensor(shape={self.shape}, dtype={self.dtype}, {where})"
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise ValueError(f"the versions of the standard are {', '.join(API_VERSIONS)}")
+        return import_module("texelrt.numpy")  # for other libraries; nothing of ours calls this
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Tensor:
+        return creation.to_device(self, device)
+
+    # Shapes and indices
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def T(self) -> Tensor:
+        return manipulation.permute_dims(self)
+
+    @property
+    def mT(self) -> Tensor:
+        return manipulation.matrix_transpose(self)
 
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a tensor of rank 0 has no length")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        return bool(self.numpy())
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[at] for at in range(len(self)))
 
-    def __int__(self) -> int:
-        return int(self.numpy().item())
-
-    def __float__(self) -> float:
-        return float(self.numpy().item())
+    def __contains__(self, value: Any) -> bool:
+        return bool(reductions.any(self == value))
 
     def __getitem__(self, index: Any) -> Tensor:
-        """Integers, slices, `...` and None, as in NumPy."""
-        ranges, shape = _selection(index if isinstance(index, tuple) else (index,), self.shape)
-        if 0 in shape:
-            return Tensor(np.zeros(shape, self.dtype), self.dtype)
-        result = self
-        if cuts := [(at, r) for at, r in enumerate(ranges) if r != range(self.shape[at])]:
-            # To ONNX an end of -1 is the last element, not the place before the first.
-            rows = [(r.start, r.stop if r.stop >= 0 else -(2**31), at, r.step) for at, r in cuts]
-            result = _call("slice", self, *np.array(rows, np.int64).T)
-        return result if result.shape == shape else _call("reshape", result, shape)
+        """Integers, slices, `...`, None, index arrays and masks, as in NumPy."""
+        return indexing.index(self, index)
 
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swap=True)
-    __and__ = __rand__ = _operator("and")
-    __or__ = __ror__ = _operator("or")
-    __xor__ = __rxor__ = _operator("xor")
-    __lt__, __le__ = _operator("less"), _operator("less_or_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_or_equal")
-    __eq__ = _operator("equal")  # type: ignore[assignment]
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "a tensor never changes; make another with texelrt.numpy.where, or use a texelrt.State"
+        )
 
-    def __ne__(self, other: Any) -> Any:
-        equal: Any = self.__eq__(other)
-        return equal if equal is NotImplemented else ~equal
+    def reshape(self, *shape: Any) -> Tensor:
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return manipulation.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def round(self, decimals: int = 0) -> Tensor:
+        return each.round(self, decimals)
+
+    def nonzero(self) -> tuple[Tensor, ...]:
+        return indexing.nonzero(self)
+
+    def copy(self) -> Tensor:
+        return self
+
+    astype, clip, dot = _method(creation.astype), _method(each.clip), _method(products.dot)
+    ravel = flatten = _method(manipulation.ravel)
+    squeeze, swapaxes = _method(manipulation.squeeze), _method(manipulation.swapaxes)
+    repeat, take = _method(manipulation.repeat), _method(indexing.take)
+    sum, prod, mean = _method(reductions.sum), _method(reductions.prod), _method(reductions.mean)
+    max, min = _method(reductions.max), _method(reductions.min)
+    var, std = _method(reductions.var), _method(reductions.std)
+    all, any = _method(reductions.all), _method(reductions.any)
+    argmax, argmin = _method(reductions.argmax), _method(reductions.argmin)
+    cumsum, cumprod = _method(reductions.cumulative_sum), _method(reductions.cumulative_prod)
+    argsort = _method(sorting.argsort)
+
+    # Operators
+
+    __add__, __radd__ = _pair(each.add)
+    __sub__, __rsub__ = _pair(each.subtract)
+    __mul__, __rmul__ = _pair(each.multiply)
+    __truediv__, __rtruediv__ = _pair(each.divide)
+    __floordiv__, __rfloordiv__ = _pair(each.floor_divide)
+    __mod__, __rmod__ = _pair(each.remainder)
+    __pow__, __rpow__ = _pair(each.pow)
+    __matmul__, __rmatmul__ = _pair(products.matmul)
+    __and__, __rand__ = _pair(each.bitwise_and)
+    __or__, __ror__ = _pair(each.bitwise_or)
+    __xor__, __rxor__ = _pair(each.bitwise_xor)
+    __lshift__, __rlshift__ = _pair(each.bitwise_left_shift)
+    __rshift__, __rrshift__ = _pair(each.bitwise_right_shift)
+    __lt__, __le__ = _operator(each.less), _operator(each.less_equal)
+    __gt__, __ge__ = _operator(each.greater), _operator(each.greater_equal)
+    __eq__ = _operator(each.equal)  # type: ignore[assignment]
+    __ne__ = _operator(each.not_equal)  # type: ignore[assignment]
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
 
     def __neg__(self) -> Tensor:
-        return _call("neg", self)
+        return each.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return self
 
     def __abs__(self) -> Tensor:
-        return _call("abs", self)
+        return each.abs(self)
 
     def __invert__(self) -> Tensor:
-        return _call("not", self)
+        return each.bitwise_invert(self)
 
 
-def _selection(
-    index: tuple[Any, ...], shape: tuple[int, ...]
-) -> tuple[list[range], tuple[int, ...]]:
-    """What an index takes of each axis, and the shape of the result."""
-    for part in index:
-        basic = part is None or part is ... or isinstance(part, int | np.integer | slice)
-        if not basic or isinstance(part, bool):
-            raise InputError("a tensor takes integers and slices as indices; else use gather")
-    # NumPy checks the index, on an array that takes no memory.
-    result = np.broadcast_to(0, shape)[index].shape
-    parts = [part for part in index if part is not None]
-    at = parts.index(...) if ... in parts else len(parts)
-    parts[at : at + 1] = [slice(None)] * (len(shape) - len(parts) + (... in parts))
-    picks = (range(size)[part] for size, part in zip(shape, parts, strict=True))
-    return [range(p, p + 1) if isinstance(p, int) else p for p in picks], result
-
-
-def host_copy(values: Any, dtype: Any = None) -> Array:
-    try:
-        array = np.array(values, dtype)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"these values do not make an array: {error}") from None
-    limits.check_shape("a tensor", array.shape, InputError)
-    if dtype is None and array.dtype == np.float64 and not isinstance(values, Tensor):
-        return array.astype(np.float32)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def wrap(data: Data, place: Placement) -> Tensor:
-    """Takes over an engine's result."""
-    tensor = Tensor.__new__(Tensor)
-    tensor._held = data, None if isinstance(data, np.ndarray) else place
-    return tensor
-
-
-def unwrap(tensor: Tensor, place: Placement) -> Data:
-    """What an engine at `place` can read. From another place, it is copied through the host."""
-    data, found = tensor._held
-    if found is place:
-        return data
-    if not isinstance(data, np.ndarray):
-        return data if found and found.key == place.key else data.numpy()
-    if data.size >= TINY and place.device is not HOST and has_gpu_form(data.dtype):
-        data = import_module("texelrt.tensors.eager").upload(data, place)
-        tensor._held = data, place
-    return data
+Held._public = Tensor

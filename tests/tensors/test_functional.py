@@ -54,6 +54,29 @@ def test_inputs_by_name_and_several_outputs(vulkan):
     assert_close(F.concat(right, left, axis=1).numpy(), np.roll(x, 4, axis=1))
 
 
+def test_an_op_of_many_inputs_takes_a_list_of_them(vulkan):
+    x = Tensor(floats(2, 200))
+    for joined in (F.concat([x, x], axis=0), F.concat(inputs=(x, x.numpy()), axis=0)):
+        assert_close(joined.numpy(), np.concatenate([x.numpy()] * 2))
+    assert_close(F.sum([x, x]).numpy(), x.numpy() * 2)
+
+
+@pytest.mark.parametrize("name, rest", [("sum", [1]), ("max", []), ("mean", []), ("min", [-1])])
+def test_what_looks_like_a_reduction_warns(vulkan, name, rest):
+    with pytest.warns(UserWarning, match=f"reduces nothing.*reduce_{name}"):
+        assert getattr(F, name)(floats(2, 3), *rest).shape == (2, 3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_plain_elementwise_max_does_not_warn(vulkan):
+    assert_close(F.max(floats(2, 3), 0.0).numpy(), np.maximum(floats(2, 3), 0))
+
+
+def test_the_names_of_inputs_may_be_in_lower_case(vulkan):
+    values, _ = F.top_k(x=floats(6), k=2)
+    assert_close(values.numpy(), np.sort(floats(6))[:-3:-1])
+
+
 def test_every_op_in_the_table_is_a_function():
     functions = {getattr(F, name).__doc__.split()[2] for name in dir(F)}
     absent = {op_type for _, op_type in OPS} - functions
@@ -88,15 +111,16 @@ def test_indexing(vulkan, index):
 @pytest.mark.parametrize(
     "call, cause",
     [
-        (lambda: Tensor([1, 2]) + 0.5, "cannot hold 0.5"),
-        (lambda: Tensor([1, 2]) + Tensor([1.0]), "convert one with cast"),
+        (lambda: F.add(Tensor([1, 2]), 0.5), "cannot hold 0.5"),
+        (lambda: F.add(Tensor([1, 2]), Tensor([1.0])), "convert one with cast"),
+        (lambda: F.reduce_sum(floats(2), axis=0), "did you mean 'axes'"),
+        (lambda: F.sum(floats(2), axis=0), "use reduce_sum"),
         (lambda: F.sqrt(Tensor([4])), "not int64"),
         (lambda: F.add(floats(2), floats(3)), "broadcast"),
         (lambda: F.add(floats(2)), "must be 2"),
         (lambda: F.softmax(floats(2), axes=0), "did you mean 'axis'"),
         (lambda: F.max_pool(floats(1, 1, 4, 4)), "kernel_shape"),
         (lambda: F.cast(floats(2), to="soup"), "takes a type"),
-        (lambda: Tensor([1, 2])[[0]], "use gather"),
     ],
 )
 def test_a_wrong_call_names_the_cause(call, cause):
