@@ -7,12 +7,14 @@ import sys
 import pytest
 from gpu_tools import CONFIGS, expected, floats, open_session, relative_error
 from graph_tools import parse
+from kernel_kinds import cases
 from small_models import convnet, encoder, sentences
 from spirv_tools import SPIRV_VAL, Checker
 
 from texelrt.backends.vulkan.gpu import Queue, open_gpu
 from texelrt.shader import spirv
 from texelrt.shader.builder import Builder
+from texelrt.shader.ir import walk
 
 LAYER = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
@@ -60,6 +62,26 @@ def everything(options, cache_dir):
         assert (x.numpy() == 8 * floats(3, 4)).all()
 
 
+def every_kind(options):
+    """It fails if an instruction that the device has is in none of the shaders."""
+    used, write = set(), spirv.write
+
+    def noted(shader, dialect):
+        used.update(value.op for value in walk(shader.body))
+        return write(shader, dialect)
+
+    spirv.write = noted
+    for model, feeds, precision in cases():
+        with open_session(model, precision=precision, cache_dir="", **options) as session:
+            for got, want in zip(session.run(None, feeds), expected(model, feeds), strict=True):
+                assert relative_error(got, want) < (1e-2 if precision == "f16" else 1e-4)
+    features, wanted = session.device.features, {"atomic_max", "barrier", "loop", "pack_half"}
+    wanted |= {"shuffle_xor"} if "subgroups" in features else set()
+    wanted |= {"matrix_load", "matrix_store"} if "cooperative_matrix" in features else set()
+    wanted |= {"fetch", "store_texel"} if options.get("storage") == "texture" else set()
+    assert used >= wanted, wanted - used
+
+
 def without_barriers():
     Queue.barrier = lambda *arguments: None
     with open_session(convnet()) as session:
@@ -71,6 +93,13 @@ def without_barriers():
 )
 def test_the_validation_layer_is_silent(name, tmp_path):
     assert under_the_layer(everything, CONFIGS[name], str(tmp_path)) == ""
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("vulkan", marks=pytest.mark.matrix_units), "texture-channels"]
+)
+def test_every_kind_of_kernel_is_valid(name):
+    assert under_the_layer(every_kind, CONFIGS[name]) == ""
 
 
 def test_the_validation_layer_sees_missing_barriers():

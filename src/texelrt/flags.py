@@ -22,7 +22,8 @@ from texelrt.errors import OptionError
 __all__ = ["Flags", "override", "resolve"]
 
 PREFIX = "TEXELRT_"
-FEATURES = ("cooperative_matrix", "subgroups", "f16", "int64")
+FEATURES = ("cooperative_matrix", "subgroups", "f16")
+_UNUSED_FEATURES = ("int64",)  # accepted, though no shader needs them
 _TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
@@ -78,7 +79,8 @@ def _word_list(value: object) -> str:
 
 
 def _features(value: object) -> frozenset[str]:
-    return frozenset(map(_one_of(*FEATURES), _words(value)))
+    parse = _one_of(*FEATURES)
+    return frozenset(word if word in _UNUSED_FEATURES else parse(word) for word in _words(value))
 
 
 def _folder(value: object) -> str:

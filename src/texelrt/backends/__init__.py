@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from texelrt.backends import forks, locks
 from texelrt.backends.base import Backend, Device
 from texelrt.errors import DeviceError, OptionError
 from texelrt.flags import suggest
+
+Result = TypeVar("Result")
 
 # In the order that "auto" tries them. Each is a package beside this file.
 _GPU_BACKENDS = ("vulkan", "webgpu", "gl")
@@ -26,13 +29,20 @@ def backend_module(name: str) -> Backend:
     return cast(Backend, import_module(f"{__name__}.{name}"))
 
 
-def _devices_of(name: str) -> list[Device] | str:
+def _attempt(name: str, work: Callable[[Backend], Result]) -> Result | str:
+    """Or why it failed. A damaged package, or a library of another version, may raise anything."""
     try:
-        if name == "host":
-            return [HOST]
-        return locks.holding(locks.drivers, backend_module(name).devices)
+        return locks.holding(locks.drivers, work, backend_module(name))
+    except TimeoutError:
+        raise  # the caller's own, from a signal handler
     except DeviceError as error:
         return str(error)
+    except Exception as error:
+        return f"it failed to load: {type(error).__name__}: {error}"
+
+
+def _devices_of(name: str) -> list[Device] | str:
+    return [HOST] if name == "host" else _attempt(name, lambda module: module.devices())
 
 
 def survey() -> dict[str, list[Device] | str]:
@@ -51,8 +61,7 @@ def starting(backend: str, wanted: int | str | None) -> Iterator[None]:
 
     def start() -> None:
         with suppress(Exception):  # so will the real choice fail, which says why
-            device = choose_device("vulkan", wanted)
-            import_module(f"{__name__}.vulkan.gpu").open_gpu(device.index)
+            backend_module("vulkan").start(choose_device("vulkan", wanted))
 
     _check_choice(backend, wanted)
     if backend in ("auto", "vulkan"):
@@ -72,8 +81,23 @@ def _check_choice(backend: str, wanted: int | str | None) -> None:
 
 
 def choose_device(backend: str, wanted: int | str | None) -> Device:
-    """The best device that matches: a real GPU on any back end comes before a software one."""
+    """The best device that matches. "auto" passes over one that is listed but will not open."""
     _check_choice(backend, wanted)
+    broken: dict[Device, str] = {}
+    while True:
+        device = _best(backend, wanted, broken)
+        if backend != "auto" or device is HOST or not (why := _why_not(device)):
+            return device
+        warnings.warn(f"{device.name} is left out on {device.backend}: {why}", stacklevel=4)
+        broken[device] = why
+
+
+def _why_not(device: Device) -> str | None:
+    return _attempt(device.backend, lambda module: module.start(device))
+
+
+def _best(backend: str, wanted: int | str | None, broken: Mapping[Device, str]) -> Device:
+    """A real GPU on any back end comes before a software one."""
     matches: list[Device] = []
     notes = []
     for name in (*_GPU_BACKENDS, "host") if backend == "auto" else [backend]:
@@ -81,6 +105,8 @@ def choose_device(backend: str, wanted: int | str | None) -> Device:
         if isinstance(found, str):
             notes.append(f"{name}: {found}")
             continue
+        notes += [f"{name} {d.index}: {broken[d]}" for d in found if d in broken]
+        found = [device for device in found if device not in broken]
         notes += [f"{name} {device.index} is {device.name}" for device in found]
         matches += _matching(found, wanted)
         if any(device.kind not in ("software", "host") for device in matches):

@@ -98,4 +98,7 @@ class Backend(Protocol):
     def devices(self) -> list[Device]:
         """Raises DeviceError, with the reason and the cure, if there are none."""
 
+    def start(self, device: Device) -> None:
+        """Opens a device, once for the process. Raises DeviceError if its driver refuses."""
+
     def open_engine(self, device: Device, options: Options) -> Engine: ...

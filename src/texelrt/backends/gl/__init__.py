@@ -11,6 +11,10 @@ def devices() -> list[Device]:
     return [gpu.device for gpu in gpus()]
 
 
+def start(device: Device) -> None:
+    """Only a device that opens is listed."""
+
+
 def open_engine(device: Device, options: Options) -> Engine:
     from texelrt.backends.gl.engine import GlEngine
     from texelrt.backends.gl.gpu import gpus

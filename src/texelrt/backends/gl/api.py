@@ -86,9 +86,18 @@ _NONE, _EXTENSIONS, _PLATFORM_DEVICE = 0x3038, 0x3055, 0x313F
 _SURFACE_TYPE, _PBUFFER_BIT, _RENDERABLE_TYPE = 0x3033, 0x1, 0x3040
 _WIDTH, _HEIGHT, _MAJOR, _MINOR = 0x3057, 0x3056, 0x3098, 0x30FB
 _LOSE_CONTEXT_ON_RESET = 0x31BF
+_LISTS_DEVICES = (b"EGL_EXT_device_enumeration", b"EGL_EXT_device_base")
 # OpenGL ES, then OpenGL: the API, its bit in a config, the version, and how it names the choice
 # of what a reset does.
 _APIS = ((0x30A0, 0x40, 3, 0, 0x3138), (0x30A2, 0x8, 3, 3, 0x31BD))
+
+
+def cure() -> str:
+    if sys.platform == "win32":
+        return "Windows has no EGL of its own, so use the vulkan or the webgpu back end"
+    if sys.platform == "darwin":
+        return "macOS has no EGL, so use the webgpu back end"
+    return "install your GPU's driver (on Debian or Ubuntu, libegl1 and libegl-mesa0)"
 
 
 def _bind_triton() -> None:
@@ -108,9 +117,7 @@ class Api:
         try:
             self._egl: Any = ffi.dlopen("libEGL.dll" if sys.platform == "win32" else "libEGL.so.1")
         except OSError:
-            raise DeviceError(
-                "the EGL library is not installed; on Debian or Ubuntu, install libegl1"
-            ) from None
+            raise DeviceError(f"the EGL library could not be opened; {cure()}") from None
 
     def __getattr__(self, name: str) -> Any:
         if name not in _SIGNATURES:
@@ -124,7 +131,8 @@ class Api:
     def displays(self) -> list[Any]:
         """One for each device. The default display would be the software one on a server."""
         names = self._egl.eglQueryString(ffi.NULL, _EXTENSIONS)
-        if not names or b"EGL_EXT_platform_device" not in ffi.string(names).split():
+        offered = set(ffi.string(names).split() if names else ())
+        if b"EGL_EXT_platform_device" not in offered or offered.isdisjoint(_LISTS_DEVICES):
             return [self._egl.eglGetDisplay(ffi.NULL)]
         devices, count = ffi.new("void *[32]"), ffi.new("int *")
         self.eglQueryDevicesEXT(len(devices), devices, count)

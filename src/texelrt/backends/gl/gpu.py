@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 from texelrt.backends import forks, locks
 from texelrt.backends.base import Device
 from texelrt.backends.faults import LostDevice
-from texelrt.backends.gl.api import Api, ffi, generate
+from texelrt.backends.gl.api import Api, cure, ffi, generate
+from texelrt.backends.gl.renderers import kind_of
 from texelrt.errors import DeviceError
 
 Result = TypeVar("Result")
@@ -24,7 +25,6 @@ _MAX_TEXTURE_SIZE, _MAX_VIEWPORT_DIMS = 0x0D33, 0x0D3A
 _RENDERER, _VERSION, _EXTENSIONS, _NUM_EXTENSIONS = 0x1F01, 0x1F02, 0x1F03, 0x821D
 _NUM_PROGRAM_BINARY_FORMATS, _UNPACK_ALIGNMENT = 0x87FE, 0x0CF5
 _OUT_OF_MEMORY, _CONTEXT_LOST = 0x0505, 0x0507
-_SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software")
 _TIMERS = {b"GL_EXT_disjoint_timer_query", b"GL_ARB_timer_query"}
 _RESET_QUERIES = {
     b"GL_EXT_robustness": "glGetGraphicsResetStatusEXT",
@@ -48,10 +48,7 @@ def _found() -> list[Gpu]:
         if gpu := _opened(display, len(found)):
             found.append(gpu)
     if not found:
-        raise DeviceError(
-            "no EGL driver offers OpenGL ES 3.0 or OpenGL 3.3; "
-            "install your GPU's driver, or Mesa's (libegl-mesa0)"
-        )
+        raise DeviceError(f"no EGL driver offers OpenGL ES 3.0 or OpenGL 3.3; {cure()}")
     _gpus[:] = found
     return found
 
@@ -134,9 +131,7 @@ class Gpu:
         self.has_timers = not _TIMERS.isdisjoint(extensions)
         self.has_halves = self.es or b"GL_ARB_shading_language_packing" in extensions
         self.has_binaries = self.es and self._integers(_NUM_PROGRAM_BINARY_FORMATS)[0] > 0
-        # GL does not say whether a GPU is discrete.
-        kind = "software" if any(word in name.lower() for word in _SOFTWARE) else "other"
-        self.device = Device("gl", index, name, kind, version, ("f16",) * self.has_halves)
+        self.device = Device("gl", index, name, kind_of(name), version, ("f16",) * self.has_halves)
         return True
 
     def _integers(self, name: int) -> list[int]:

@@ -11,6 +11,12 @@ def devices() -> list[Device]:
     return [physical.device for physical in physical_devices()]
 
 
+def start(device: Device) -> None:
+    from texelrt.backends.vulkan.gpu import open_gpu
+
+    open_gpu(device.index)
+
+
 def open_engine(device: Device, options: Options) -> Engine:
     from texelrt.backends.vulkan.engine import VulkanEngine
     from texelrt.backends.vulkan.gpu import open_gpu

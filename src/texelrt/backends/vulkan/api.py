@@ -10,14 +10,17 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from texelrt.backends.faults import LOST, LostDevice
+from texelrt.backends.vulkan.loaders import libraries
 from texelrt.errors import DeviceError
 
-CURE = (
-    "install your GPU's Vulkan driver (on Debian or Ubuntu, the package mesa-vulkan-drivers; "
-    "on macOS, MoltenVK)"
+_CURES = {
+    "darwin": "run `brew install molten-vk`, or use the webgpu back end",
+    "win32": "install the driver from your GPU's maker",
+}
+CURE = _CURES.get(
+    sys.platform,
+    "install your GPU's Vulkan driver (on Debian or Ubuntu, the package mesa-vulkan-drivers)",
 )
-
-_LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.dylib"}
 
 
 def _declarations() -> Any:
@@ -31,11 +34,18 @@ def _declarations() -> Any:
     return module.ffi
 
 
+def _library() -> Any:
+    refusals = []
+    for name in libraries(sys.platform):
+        try:
+            return ffi.dlopen(name)
+        except OSError as error:
+            refusals.append(str(error))
+    raise DeviceError(f"no Vulkan loader could be opened; {CURE} ({refusals[0]})")
+
+
 ffi: Any = _declarations()
-try:
-    lib: Any = ffi.dlopen(_LOADERS.get(sys.platform, "libvulkan.so.1"))
-except OSError as error:
-    raise DeviceError(f"there is no Vulkan loader; {CURE}") from error
+lib: Any = _library()
 vk: Any = lib  # the same object holds the constants
 NULL: Any = ffi.NULL
 __all__ = ["CURE", "NULL", "Structs", "check", "create", "ffi", "lib", "listed", "vk"]

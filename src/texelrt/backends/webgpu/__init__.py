@@ -11,6 +11,12 @@ def devices() -> list[Device]:
     return [adapter.device for adapter in adapters()]
 
 
+def start(device: Device) -> None:
+    from texelrt.backends.webgpu.gpu import open_gpu
+
+    open_gpu(device.index)
+
+
 def open_engine(device: Device, options: Options) -> Engine:
     from texelrt.backends.webgpu.engine import WebGpuEngine
     from texelrt.backends.webgpu.gpu import open_gpu

@@ -6,18 +6,27 @@ cannot turn off a shader's run-time checks.
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 from texelrt.errors import DeviceError
 
-try:
-    from wgpu.backends.wgpu_native import ffi as _ffi
-    from wgpu.backends.wgpu_native import lib as _lib
-except ImportError:
-    raise DeviceError('wgpu is not installed; run `pip install "texelrt[webgpu]"`') from None
+_VERSION = "0.33"  # the layout of its structs changes from one to the next
+_INSTALL = 'run `pip install "texelrt[webgpu]"`'
 
-ffi: Any = _ffi
-lib: Any = _lib
+
+def _native() -> Any:
+    try:
+        import wgpu
+    except ModuleNotFoundError as error:
+        raise DeviceError(f"{error.name} is not installed; {_INSTALL}") from None
+    if not wgpu.__version__.startswith(f"{_VERSION}."):
+        raise DeviceError(f"wgpu is {wgpu.__version__}, but must be {_VERSION}; {_INSTALL}")
+    return import_module("wgpu.backends.wgpu_native")
+
+
+ffi: Any = _native().ffi
+lib: Any = _native().lib
 NULL = ffi.NULL
 
 
