@@ -191,7 +191,8 @@ def compare(case, backend, seed):
     given = {x.dtype.name for x in leaves(arguments) if isinstance(x, np.ndarray)}
     for tensor, value, numpys in zip(got, want, typed, strict=True):
         dtype = np.asarray(numpys).dtype
-        if dtype.kind == "f":  # where NumPy has float64, or a narrow float for narrow integers
+        # Where NumPy has float64, or a narrow float for narrow integers.
+        if dtype.kind == "f" and name not in ("index", "take", "take_along_axis"):
             dtype = np.dtype(
                 "float16" if "float16" in given and given <= {"float16", "bool"} else "float32"
             )

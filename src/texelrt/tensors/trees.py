@@ -1,4 +1,4 @@
-"""Takes apart, and puts together, values that are nested in lists, tuples and dicts."""
+"""Takes apart, and puts together, values that are nested in lists, tuples, dicts and slices."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ def flatten(value: Any, leaves: list[Any]) -> Hashable:
         return type(value), None, *[flatten(item, leaves) for item in value]
     if isinstance(value, dict):
         return type(value), tuple(value), *[flatten(item, leaves) for item in value.values()]
+    if isinstance(value, slice):
+        return slice, None, *[flatten(x, leaves) for x in (value.start, value.stop, value.step)]
     leaves.append(value)
     return None
 
@@ -25,4 +27,4 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
         result = kind()
         result.update(zip(keys, items, strict=True))
         return result
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    return kind(*items) if kind is slice or hasattr(kind, "_fields") else kind(items)
