@@ -158,6 +158,7 @@ bool, float16, float32 = map(_np.dtype, ("bool", "float16", "float32"))
 int8, int16, int32, int64 = map(_np.dtype, ("int8", "int16", "int32", "int64"))
 uint8, uint16, uint32, uint64 = map(_np.dtype, ("uint8", "uint16", "uint32", "uint64"))
 bfloat16 = _np.dtype(_ml_dtypes.bfloat16)
+float64 = _np.dtype("float64")  # it has no GPU form, so its ops run on the host
 
 empty, empty_like = zeros, zeros_like
 conj = real = positive  # no tensor is complex
