@@ -31,7 +31,7 @@ def _place(domain, name, schema):
 def _op_rows():
     schemas = {(schema.domain, schema.name): schema for schema in defs.get_all_schemas()}
     groups = collections.defaultdict(list)
-    for domain, name in sorted({*schemas, *OPS}):
+    for domain, name in sorted({*schemas, *(key for key in OPS if key[0] != "texelrt")}):
         groups[domain or "ai.onnx", _place(domain, name, schemas.get((domain, name)))].append(name)
     return [f"| {d} | {place} | {', '.join(ops)} |" for (d, place), ops in sorted(groups.items())]
 

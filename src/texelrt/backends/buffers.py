@@ -44,6 +44,10 @@ def write_array(into: Array, array: Array, dtype: DType) -> None:
     ):
         _copy_in_threads(into, array.reshape(-1).view(np.uint8))
         return
+    if bits >= 8 and array.dtype == dtype and array.ndim > 1 and array.strides[-1] * 8 == bits:
+        # As one item each, short runs are copied several times as fast.
+        array = array.view(f"V{array.shape[-1] * array.itemsize}") if array.size else array
+        dtype = array.dtype
     if bits >= 8:
         np.copyto(np.ndarray(array.shape, dtype, into), array, casting="unsafe")
         return

@@ -79,6 +79,8 @@ class Accumulator:
 
 def apply(b: Builder, op: str, type: Type, *args: Scalar) -> Scalar:
     """One of `primitives.scalar.OPERATIONS`, on operands of `type`."""
+    if op == "widen":
+        return b.unpack_half(narrow(args[0]))[0].bitcast("u32")
     if not is_wide(type):
         return b.apply(op, *map(narrow, args))
     x, y, signed = Wide(*parts(args[0])), Wide(*parts(args[-1])), type == "i64"

@@ -22,7 +22,7 @@ from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
 from texelrt.primitives.compose import axis_of, elementwise
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.tensor import Tensor, constant, tensor
+from texelrt.primitives.tensor import Need, Tensor, constant, tensor
 from texelrt.primitives.types import FLOAT32
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import ceil_div
@@ -43,7 +43,7 @@ def _decoded(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
 
 def _exact(x: Tensor) -> Tensor:
     """Rounding it to a half would change codes."""
-    x.keeps_bits = True
+    compose.needing(Need.ITSELF, x)
     return x
 
 
@@ -88,7 +88,7 @@ def matmul_bnb4(call: Call, a: Tensor, packed: Tensor, scales: Tensor) -> Tensor
     packed = compose.reshape(packed, [ceil_div(width * depth, 2)])
     scales = compose.reshape(scales, [ceil_div(width * depth, block)])
     levels = constant(np.array(_FOUR_BIT_LEVELS[kind], np.float32))
-    levels.keeps_bits = True
+    compose.needing(Need.ITSELF, levels)
 
     def weight(row: Index, column: Index) -> Expr:
         at = row * depth + column

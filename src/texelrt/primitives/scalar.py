@@ -4,6 +4,7 @@ These are the shader languages' own operations, with their gaps: `min` and `max`
 `sin` and `cos` are accurate only from -pi to pi. `functions` builds the dependable forms on them.
 
 Floats are added, multiplied and divided just as written. Only `fma` leaves a driver any freedom.
+`widen` takes the half in a word's low bits, and gives the bits of the same float.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "widen": lambda x: x.astype(np.uint16).view(np.float16).astype(np.float32).view(np.uint32),
     # Floats
     "fma": lambda a, b, c: a * b + c,  # a device may round once or twice
     "neg": np.negative,

@@ -39,7 +39,7 @@ def operators() -> dict[str, Operator]:
         if not schema.domain and (schema.has_function or schema.has_context_dependent_function)
     }
     found: dict[str, Operator] = {}
-    for domain, op_type in sorted({*OPS, *bodies}):
+    for domain, op_type in sorted({key for key in OPS if key[0] != "texelrt"} | bodies):
         operator = Operator(op_type, domain, 1) if domain else standard(op_type)
         schema: Any = find_schema(op_type, domain, operator.opset)
         if schema and not _takes_tensors(schema):
