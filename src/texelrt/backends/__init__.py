@@ -63,14 +63,14 @@ def starting(backend: str, wanted: int | str | None) -> Iterator[None]:
         with suppress(Exception):  # so will the real choice fail, which says why
             backend_module("vulkan").start(choose_device("vulkan", wanted))
 
-    _check_choice(backend, wanted)
+    check_choice(backend, wanted)
     if backend in ("auto", "vulkan"):
         with suppress(RuntimeError):  # Python is ending
             threading.Thread(target=start, name="texelrt-start").start()
     yield
 
 
-def _check_choice(backend: str, wanted: int | str | None) -> None:
+def check_choice(backend: str, wanted: int | str | None) -> None:
     names = (*_GPU_BACKENDS, "host")
     if backend != "auto" and backend not in names:
         raise OptionError(
@@ -82,7 +82,7 @@ def _check_choice(backend: str, wanted: int | str | None) -> None:
 
 def choose_device(backend: str, wanted: int | str | None) -> Device:
     """The best device that matches. "auto" passes over one that is listed but will not open."""
-    _check_choice(backend, wanted)
+    check_choice(backend, wanted)
     broken: dict[Device, str] = {}
     while True:
         device = _best(backend, wanted, broken)
