@@ -32,7 +32,9 @@ class Draw:
         if dtype.kind == "f":  # in quarters, so that ties and whole quotients occur
             return np.asarray(self.rng.integers(-20, 21, shape) / 4, dtype)
         return np.asarray(
-            self.rng.integers(-9 if dtype.kind == "i" else 0, 2 if dtype.kind == "b" else 10, shape),
+            self.rng.integers(
+                -9 if dtype.kind == "i" else 0, 2 if dtype.kind == "b" else 10, shape
+            ),
             dtype,
         )
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import texelrt
-from texelrt.cli import bench, check, demo, devices, flags, inspect, run, tune
+from texelrt.cli import bench, check, demo, devices, execute, flags, inspect, run, tune
 from texelrt.cli.display import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -25,6 +25,8 @@ for command in (
     flags.flags,
 ):
     app.command()(command)
+# Whatever follows the command's name is the command's, with or without `--`.
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
 
 
 def _show_version(wanted: bool) -> None:

@@ -30,13 +30,14 @@ def note(line: str) -> None:
     print(printable(line), file=sys.stderr)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], stderr: bool = False) -> None:
     columns = [Column(heading, overflow="fold") for heading in headings]
     grid = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     # In a pipe each row stays on one line, for grep.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    Console(width=None if is_terminal else 10_000, stderr=stderr).print(grid)
 
 
 def device_line(device: Any) -> str:

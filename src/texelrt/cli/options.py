@@ -50,6 +50,11 @@ def pairs(option: str, items: list[str] | None) -> dict[str, str]:
     return found
 
 
+def device_choice(device: str | None) -> int | str | None:
+    # No machine has a hundred devices: a longer number, such as 4090, is part of a name.
+    return int(device) if device and device.isdecimal() and len(device) < 3 else device
+
+
 def open_session(
     model: str,
     backend: str,
@@ -59,8 +64,7 @@ def open_session(
     flag: list[str] | None,
 ) -> InferenceSession:
     flags = texelrt.flags.resolve(**pairs("--flag", flag))
-    # No machine has a hundred devices: a longer number, such as 4090, is part of a name.
-    chosen = int(device) if device and device.isdecimal() and len(device) < 3 else device
+    chosen = device_choice(device)
     return texelrt.InferenceSession(
         model, backend=backend, device=chosen, precision=precision, strict=strict, **vars(flags)
     )

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx
+from numpy.typing import NDArray
 
 from texelrt.errors import ModelError
 from texelrt.graph import files
@@ -19,8 +22,11 @@ from texelrt.limits import check_shape
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
 
-def load_model(source: Source) -> Model:
-    """Reads and checks a path, "hf://owner/repo/path.onnx", bytes or a ModelProto."""
+def load_model(source: Source, weights: Mapping[str, NDArray[Any]] | None = None) -> Model:
+    """Reads and checks a path, "hf://owner/repo/path.onnx", bytes or a ModelProto.
+
+    `weights` take the place of the initializers of their names, and are not copied.
+    """
     file = _open(source)
     proto = file.proto
     if not proto.HasField("graph"):
@@ -28,7 +34,8 @@ def load_model(source: Source) -> Model:
     if not proto.opset_import:  # they follow the graph in a file
         raise ModelError("the model imports no opset: it is not an ONNX model, or is cut off")
     opsets = read_opsets(proto.opset_import)
-    reader = Reader(Tensors(file.locate), proto.functions)
+    tensors = Tensors(file.locate, weights)
+    reader = Reader(tensors, proto.functions)
     graph = reader.graph(proto.graph, Namespace(opsets), file.weights)
     if not graph.outputs:
         raise ModelError("the model has no outputs")
@@ -43,7 +50,7 @@ def load_model(source: Source) -> Model:
     check_closed(graph)
     if 0 < proto.ir_version < 4:  # such files had to list every weight as an input
         graph.optional_inputs = []
-    return Model(graph, opsets, _header(proto))
+    return Model(graph, opsets, _header(proto), tensors.paths)
 
 
 def _open(source: Source) -> files.ModelFile:

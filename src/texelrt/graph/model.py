@@ -59,3 +59,4 @@ class Model:
     opsets: dict[str, int]
     # The file's metadata: producer, graph name, metadata_props and so on, with no nodes or weights.
     header: onnx.ModelProto
+    external_files: list[str] = field(default_factory=list)  # which its weights map

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,13 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
 class Tensors:
     """Reads the tensors of one model. Each file of external data is mapped once."""
 
-    def __init__(self, locate: Callable[[str], Path] | None = None) -> None:
-        self._locate = locate
+    def __init__(
+        self,
+        locate: Callable[[str], Path] | None = None,
+        given: Mapping[str, NDArray[Any]] | None = None,
+    ) -> None:
+        self._locate, self._given = locate, given or {}
+        self.paths: list[str] = []
         self._files: dict[str, NDArray[np.uint8]] = {}
 
     def dense(self, tensor: onnx.TensorProto, raw: NDArray[np.uint8] | None = None) -> NDArray[Any]:
@@ -37,6 +42,13 @@ class Tensors:
         shape = tuple(tensor.dims)
         check_shape(what, shape)
         dtype = element_dtype(tensor.data_type, what)
+        if (given := self._given.get(tensor.name)) is not None:
+            if (given.dtype, given.shape) != (dtype, shape):
+                raise ModelError(
+                    f"{what} is {dtype} {list(shape)}, "
+                    f"but {given.dtype} {list(given.shape)} was given for it"
+                )
+            return frozen(given.view())
         size = (math.prod(shape) * _bits(dtype) + 7) // 8
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raw = self._external(tensor, size)
@@ -98,6 +110,7 @@ class Tensors:
         if self._locate is None:
             raise ModelError(f"the model needs {what}; give the model's path so that it is found")
         path = self._locate(location)
+        self.paths.append(str(path))
         try:
             if not path.is_file():
                 raise ModelError(f"{what} is missing; put it at {str(path)!r}")

@@ -44,7 +44,7 @@ class Delegate:
             import onnxruntime.capi._pybind_state as library
         except ImportError:
             return None
-        return library
+        return library if hasattr(library, "get_all_opkernel_def") else None  # not the stand-in
 
     @property
     def installed(self) -> bool:

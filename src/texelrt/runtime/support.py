@@ -25,6 +25,10 @@ from texelrt.runtime.control import is_control
 _MOST_NAMED = 3  # nodes of one op
 _CONTAINERS = {"seq(": "sequences", "map(": "maps", "optional(": "optional values"}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_PASSING = frozenset(
+    """ArgMax Cast Concat Flatten Gather Identity Reshape Shape Slice Split Squeeze Transpose
+    Unsqueeze""".split()  # noqa: SIM905
+)
 
 
 def check_support(graph: Graph, context: Context, on_gpu: bool) -> None:
@@ -48,6 +52,16 @@ def check_support(graph: Graph, context: Context, on_gpu: bool) -> None:
         context.announced.update(announced)
         types = _foreign_types(graph, announced)
         warnings.warn(f"these ops run on the host: {_listed(announced)}{types}", stacklevel=3)
+
+
+def host_only(graph: Graph) -> str:
+    """The nodes with no GPU form, as text, if the rest would only pass their values on."""
+    hosted = dict(_hosted(graph, set(), set()))
+    working = (node for node in graph.nodes if node.op_type not in _PASSING)
+    if all(hosted.values()) or not all(node in hosted for node in working):
+        return ""
+    nodes = [node for node, fixed in hosted.items() if not fixed]
+    return f"{_listed(nodes)}{_foreign_types(graph, nodes)}"
 
 
 def note_hosted(context: Context, node: Node, reason: str) -> None:
