@@ -75,12 +75,22 @@ def on_texelrt(sizes: Sizes, tokens: Array, passes: int, backend: str) -> Iterat
     yield None
     logits, record = _measured(step, tokens.size, passes)
     after = session.stats
+    step(0, PROMPT)
+    totals = [session.stats.bytes_moved]
+    for at in range(PROMPT, tokens.size):
+        step(at, at + 1)
+        totals.append(session.stats.bytes_moved)
+    moved = np.diff(totals).tolist()  # written by kernels or copied; attention's reading is not
+    early, late = moved[: (len(moved) + 1) // 2], moved[len(moved) // 2 :]
     yield record | {
         "logits": np.stack(logits),
         "dispatches a token": after.dispatches,
         "later shaders": after.shaders_compiled - before.shaders_compiled,
         "later plans": after.plans_built - before.plans_built,
         "later recordings": after.recordings - before.recordings,
+        "KiB moved, a token of the first half": statistics.median(early) / 1024,
+        "KiB moved, a token of the second half": statistics.median(late) / 1024,
+        "KiB moved, on average": statistics.mean(early + late) / 1024,
     }
 
 

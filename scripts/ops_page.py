@@ -13,7 +13,7 @@ import node_suite  # noqa: E402
 
 import texelrt.ops  # noqa: E402, F401  (fills the table)
 from texelrt.graph.model import Node  # noqa: E402
-from texelrt.ops.table import OPS  # noqa: E402
+from texelrt.ops.table import OPS, PRIVATE  # noqa: E402
 from texelrt.runtime.control import is_control  # noqa: E402
 
 PAGE = ROOT / "docs" / "ops.md"
@@ -31,7 +31,9 @@ def _place(domain, name, schema):
 def _op_rows():
     schemas = {(schema.domain, schema.name): schema for schema in defs.get_all_schemas()}
     groups = collections.defaultdict(list)
-    for domain, name in sorted({*schemas, *(key for key in OPS if key[0] != "texelrt")}):
+    for domain, name in sorted(
+        {*schemas, *(key for key in OPS if key[0] not in ("texelrt", PRIVATE))}
+    ):
         groups[domain or "ai.onnx", _place(domain, name, schemas.get((domain, name)))].append(name)
     return [f"| {d} | {place} | {', '.join(ops)} |" for (d, place), ops in sorted(groups.items())]
 

@@ -52,7 +52,7 @@ class _Executable:
 
     def run(self, symbols, feeds, resident):
         plan, numbers = self.plan, self.parameters.evaluate(symbols)
-        sizes = dict(zip(self.parameters.tensors, numbers.sizes, strict=True))
+        sizes = {tensor: numbers.sizes[at] for tensor, at in self.parameters.size_of.items()}
         words = {tensor: _poisoned(sizes[tensor]) for tensor in plan.inputs + plan.constants}
         for tensor, feed in zip(plan.inputs, feeds, strict=True):
             write_array(words[tensor].view(np.uint8), feed, feed.dtype)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from texelrt.pytorch import from_torch
     from texelrt.session import InferenceSession
     from texelrt.tensors.jit import jit
+    from texelrt.tensors.state import State
     from texelrt.tensors.tensor import Tensor
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "OptionError",
+    "State",
     "Tensor",
     "TexelError",
     "UnsupportedError",
@@ -45,6 +47,7 @@ __all__ = [
 # Imported on first use, so that `import texelrt` loads no driver and no onnx.
 _LAZY = {
     "InferenceSession": "texelrt.session",
+    "State": "texelrt.tensors.state",
     "Tensor": "texelrt.tensors.tensor",
     "devices": "texelrt.backends",
     "from_torch": "texelrt.pytorch",

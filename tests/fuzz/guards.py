@@ -47,7 +47,7 @@ def _with_guards(parameters, room, numbers):
 def _on_poisoned_buffers(run, apart):
     def poisoned(executable, *arguments):
         shared, generation = executable._shared, executable._shared.generation
-        for block in shared.working.blocks + shared.inputs.blocks:
+        for block in shared.arenas.working.blocks + shared.arenas.inputs.blocks:
             _poison(shared, block)
         results = run(executable, *arguments)
         if apart and shared.generation == generation:
@@ -65,9 +65,10 @@ def _poison(shared, block):
 
 
 def _check_guards(executable):
-    sizes = zip(executable._parameters.tensors, executable._numbers.sizes, strict=True)
-    for tensor, size in sizes:
-        block, offset, room = executable._ranges[tensor]
+    placing = executable._placing
+    for tensor in placing.parameters.size_of.keys() & placing.ranges.keys():
+        size = placing.numbers.sizes[placing.parameters.size_of[tensor]]
+        block, offset, room = placing.ranges[tensor]
         if room > size:
             guard = block.read(offset + size, room - size)
             assert (guard == _POISON).all(), f"a write past the end of {tensor}"

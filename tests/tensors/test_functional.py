@@ -9,7 +9,7 @@ from onnx import helper
 import texelrt
 from texelrt import Tensor
 from texelrt import functional as F
-from texelrt.ops.table import OPS
+from texelrt.ops.table import OPS, PRIVATE
 from texelrt.tensors import eager
 
 
@@ -79,7 +79,7 @@ def test_the_names_of_inputs_may_be_in_lower_case(vulkan):
 
 def test_every_op_in_the_table_is_a_function():
     functions = {getattr(F, name).__doc__.split()[2] for name in dir(F)}
-    absent = {op_type for domain, op_type in OPS if domain != "texelrt"} - functions
+    absent = {op_type for domain, op_type in OPS if domain not in ("texelrt", PRIVATE)} - functions
     assert all(name in ("If", "Loop", "Scan") or "Sequence" in name for name in absent), absent
     assert F.matmul is F.mat_mul and {"and_", "max_pool", "scatter_nd"} <= set(dir(F))
     with pytest.raises(AttributeError, match="did you mean 'softmax'"):

@@ -35,6 +35,7 @@ class Stats:
     recordings: int = 0
     submits: int = 0
     allocations: int = 0
+    bytes_moved: int = 0  # written by kernels, or copied to, from or on the device
     # Of the last run
     dispatches: int = 0
     host_nodes: int = 0
@@ -82,10 +83,24 @@ class Executable(Protocol):
     def close(self) -> None: ...
 
 
+class Arrays(Protocol):
+    """Makes the arrays that runs write in place."""
+
+    def owns(self, data: Data) -> bool:
+        """Whether `own` need not be called."""
+
+    def own(self, data: Data) -> DeviceArray:
+        """A copy."""
+
+    def resized(self, wanted: Sequence[tuple[Any, int, int]]) -> Sequence[DeviceArray]:
+        """Copies, each with another length along an axis. What that adds holds anything."""
+
+
 class Engine(Protocol):
     """One session's hold on a device: its shaders, its weights and its working memory."""
 
     target: Target
+    arrays: Arrays
 
     def load(self, plan: Plan) -> Executable: ...
 

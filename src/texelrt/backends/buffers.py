@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,29 +82,32 @@ def write_weights(targets: Sequence[tuple[Array, Tensor]]) -> None:
     workers.share(lambda piece: write_array(*piece), pieces, min(8, os.cpu_count() or 1))
 
 
-@dataclass(frozen=True)
-class Numbers:
+class Numbers(NamedTuple):
     """What one shape makes of a plan."""
 
     parameters: Array  # int32: the uniform blocks and the grids
-    sizes: list[int]  # the bytes of each of `Parameters.tensors`
+    sizes: list[int]  # in bytes; `Parameters.size_of` says which is whose
     shapes: list[tuple[int, ...]]  # of the outputs
+    stored: int  # the bytes that the kernels write
 
 
 class Parameters:
     """Lays out a plan's uniform blocks and grids in one buffer, and computes them for a shape."""
 
     def __init__(self, plan: Plan, tensors: Sequence[Tensor], binding_bytes: int) -> None:
-        self.tensors, self._binding_bytes = list(tensors), binding_bytes
+        self._binding_bytes = binding_bytes
         self._dims: dict[Dim, int] = {}
         self._slots: list[int] = []
         self._starts: dict[tuple[int, ...], int] = {}
         self.uniforms = [self._block(step.program.uniforms or [0], aligned) for step in plan.steps]
         self.grids = [self._block([*step.program.grid, 1], int) for step in plan.steps]
-        self.bytes = aligned(4 * len(self._slots))
-        self._sizes = self._positions([tensor.storage.bytes(tensor) for tensor in tensors])
+        self.bytes, self._narrow = aligned(4 * len(self._slots)), len(self._dims)
+        sizes: dict[Dim, int] = {}  # layers repeat, so few are distinct
+        self.size_of = {t: sizes.setdefault(t.storage.bytes(t), len(sizes)) for t in tensors}
         self._shapes = [self._positions(tensor.shape) for tensor in plan.outputs]
-        self._evaluate = plan.scope.function(list(self._dims))
+        kernels = dict.fromkeys(step.kernel for step in plan.steps)
+        stored = sum(kernel.size * (kernel.out.storage.bits // 8) for kernel in kernels)
+        self._evaluate = plan.scope.function([*self._dims, *sizes, stored])
         self._take = np.array(self._slots)
 
     def _positions(self, dims: Sequence[Dim]) -> tuple[int, ...]:
@@ -121,22 +124,19 @@ class Parameters:
 
     def evaluate(self, symbols: Sequence[int]) -> Numbers:
         values = self._evaluate(symbols)
-        sizes = [values[at] for at in self._sizes]
+        narrow, sizes = values[: self._narrow], values[len(self._dims) : -1]
         if max(sizes) > self._binding_bytes:
             raise UnsupportedError(
                 f"a tensor needs {max(sizes):,} bytes; "
                 f"the device binds at most {self._binding_bytes:,}"
             )
-        parameters = np.array(values, np.int64)[self._take]
-        narrow = parameters.astype(np.int32)
-        if (narrow != parameters).any():
+        if max(narrow) >= 2**31 or min(narrow) < -(2**31):
             raise InputError("a size of this run does not fit in 32 bits")
-        return Numbers(
-            narrow, sizes, [tuple([values[at] for at in shape]) for shape in self._shapes]
-        )
+        shapes = [tuple([values[at] for at in shape]) for shape in self._shapes]
+        return Numbers(np.array(narrow, np.int32)[self._take], sizes, shapes, values[-1])
 
     def grown(self, room: Sequence[int], numbers: Numbers) -> list[int]:
-        """The bytes to set aside for each tensor, so that these numbers fit too."""
+        """The bytes to set aside for each size, so that these numbers fit too."""
         pairs = zip(room, numbers.sizes, strict=True)
         return [min(self._binding_bytes, grown(*pair)) for pair in pairs]
 

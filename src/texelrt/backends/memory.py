@@ -13,7 +13,7 @@ from texelrt.backends import forks, workers
 from texelrt.backends.buffers import weight_key, write_weights
 from texelrt.backends.faults import explained
 from texelrt.errors import DeviceError, UnsupportedError
-from texelrt.plan.memory import Place, block_sizes, grown, side_by_side
+from texelrt.plan.memory import Place, aligned, block_sizes, grown, side_by_side
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array, DType
 
@@ -59,6 +59,9 @@ class Arena(Generic[Held]):
         self.free()
         for size in wanted + have[len(sizes) : -len(sizes)]:
             self.blocks.append(self._allocate(size))
+
+    def range(self, place: Place) -> tuple[Held, int, int]:
+        return self.blocks[place.block], place.offset, place.size
 
     def free(self) -> None:
         self.generation += 1
@@ -158,24 +161,27 @@ class Pool(Generic[Buffer]):
         self._open, self.leased = True, 0  # bytes
 
     def arrays(
-        self, wanted: Mapping[int, tuple[Tensor, tuple[int, ...]]]
+        self, wanted: Mapping[int, tuple[tuple[int, ...], DType, Any]], alone: int
     ) -> dict[int, BufferArray[Buffer]]:
-        """An array for each tensor and shape, all in one buffer if they fit."""
-        sizes = (math.prod(shape) * t.storage.dtype.itemsize for t, shape in wanted.values())
-        places = side_by_side(sizes, self._block_bytes)
+        """An array for each shape, type and storage. Those under `alone` bytes share a buffer."""
+        sizes = {at: math.prod(kind[0]) * kind[2].dtype.itemsize for at, kind in wanted.items()}
+        small = {at: size for at, size in sizes.items() if size < alone}
+        places = side_by_side(small.values(), self._block_bytes)
         leases = [self.lease(size) for size in block_sizes(places)]
+        spots = {at: (leases[p.block], p.offset) for at, p in zip(small, places, strict=True)}
+        spots |= {at: (self.lease(aligned(sizes[at])), 0) for at in sizes if at not in small}
         return {
-            at: BufferArray(leases[place.block], place.offset, shape, tensor.dtype, tensor.storage)
-            for (at, (tensor, shape)), place in zip(wanted.items(), places, strict=True)
+            at: BufferArray(lease, offset, *wanted[at]) for at, (lease, offset) in spots.items()
         }
 
-    def lease(self, size: int) -> Lease[Buffer]:
+    def lease(self, size: int, exact: bool = False) -> Lease[Buffer]:
         for buffer in list(self._spare):
             if size <= buffer.size <= max(2 * size, 2**16):
                 with contextlib.suppress(ValueError):  # another thread's drop pushed it out
                     self._spare.remove(buffer)
                     return Lease(self, buffer)
-        return Lease(self, self._allocate(min(grown(size, size + 1), self._block_bytes)))
+        room = size if exact else min(grown(size, size + 1), self._block_bytes)
+        return Lease(self, self._allocate(room))
 
     def give_back(self, buffer: Buffer) -> None:
         self._spare.append(buffer)
@@ -212,11 +218,12 @@ class BufferArray(Generic[Buffer]):
     def __init__(
         self, lease: Lease[Buffer], offset: int, shape: tuple[int, ...], dtype: DType, storage: Any
     ) -> None:
-        self.lease, self.offset = lease, offset
+        self.lease, self.offset, self.spot = lease, offset, (lease.buffer, offset)
         self.shape, self.dtype, self.storage = shape, dtype, storage
+        self.bytes: int = math.prod(shape) * storage.dtype.itemsize
+        self.worth: float = self.bytes  # of binding it; infinite if it is written in place
 
     def numpy(self) -> Array:
         forks.before_using_a_driver()
-        dtype = self.storage.dtype
-        data = self.lease.buffer.read(self.offset, math.prod(self.shape) * dtype.itemsize)
-        return np.ndarray(self.shape, dtype, data).astype(self.dtype, copy=False)
+        data = self.lease.buffer.read(self.offset, self.bytes)
+        return np.ndarray(self.shape, self.storage.dtype, data).astype(self.dtype, copy=False)

@@ -73,7 +73,7 @@ def time_stage(stage: Stage, symbols: list[int], values: Mapping[str, Any]) -> l
     if stage.plan is None or stage.executable is None:
         return []
     steps, scope = stage.plan.steps, stage.plan.scope
-    seconds = stage.executable.profile(symbols, stage.feeds(values))
+    seconds = stage.executable.profile(symbols, stage.feeds(stage.for_trial(values)))
     flops = scope.function([step.flops for step in steps])(symbols)
     sizes = scope.function([sum(t.storage.bytes(t) for t in step.tensors) for step in steps])(
         symbols

@@ -46,11 +46,11 @@ class ComputeTarget:
         tensor.storage = Linear(types.FLOAT16 if half else tensor.dtype)
 
     def store_result(self, kernel: Kernel, half: bool) -> None:
-        half = half and self._writes_pairs(kernel)
+        half = half and self.writes_pairs(kernel)
         word = types.NUMPY["u32" if kernel.out.type == "bool" else kernel.out.type]
         kernel.out.storage = Linear(types.FLOAT16 if half else word)
 
-    def _writes_pairs(self, kernel: Kernel) -> bool:
+    def writes_pairs(self, kernel: Kernel) -> bool:
         """Halves go two to a word, which needs no optional feature of any device."""
         if not kernel.variables or not isinstance(kernel.variables[-1].extent, int):
             return False

@@ -12,7 +12,7 @@ from texelrt.primitives.tensor import Attention, Contraction, Primitive, Tensor
 from texelrt.primitives.walk import Description, reads
 from texelrt.shader.ir import Shader
 from texelrt.sizes.index import Index, Var, flatten
-from texelrt.sizes.size import Dim, same
+from texelrt.sizes.size import Dim, product, same
 
 # How a kernel's value reads the result of its core.
 RESULT = ex.given("result", "f32")
@@ -41,6 +41,11 @@ class Kernel:
     @property
     def reads(self) -> list[Tensor]:
         return reads(self.exprs)
+
+    @property
+    def size(self) -> Dim:
+        """How many elements it writes. An update in place writes only a part of `out`."""
+        return product(variable.extent for variable in self.variables)
 
     def describe(self) -> Description:
         """Kernels whose descriptions have equal lines can share a program."""

@@ -11,7 +11,7 @@ from texelrt.kernels.kernel import Capabilities, Kernel, address, is_contiguous
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.walk import loads, nodes
 from texelrt.sizes.index import Index, Var, unflatten
-from texelrt.sizes.size import Dim, Size, ceil_div, hint, is_multiple, product
+from texelrt.sizes.size import Dim, Size, ceil_div, hint, is_multiple, product, same
 
 _WORKGROUP = 128
 
@@ -38,7 +38,7 @@ def schedule(kernel: Kernel, capabilities: Capabilities, literal_sizes: bool) ->
 def _is_dense(kernel: Kernel) -> bool:
     """Whether every access is to the same place in its tensor, whatever the shape."""
     place = address(kernel.out, kernel.position)
-    return all(
+    return same(kernel.size, kernel.out.size) and all(
         address(expr.data, expr.indices) == place if expr.op == "load" else _is_plain(expr)
         for expr in nodes([kernel.value])
     )

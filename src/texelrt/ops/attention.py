@@ -45,7 +45,7 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def after(past: Tensor | None, new: Tensor) -> Tensor:
-    return new if past is None else compose.concat([of_rank(past, "the past", 4), new], 2)
+    return new if past is None else compose.appended(of_rank(past, "the past", 4), new, 2)
 
 
 def _for_each_head(x: Tensor, query: Tensor) -> Tensor:

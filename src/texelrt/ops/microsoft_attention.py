@@ -25,7 +25,7 @@ from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
 from texelrt.primitives.compose import agree, elementwise, narrow, show
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.tensor import Tensor, tensor
+from texelrt.primitives.tensor import NOT_AN_APPEND, Tensor, tensor
 from texelrt.primitives.types import INT32
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim
@@ -238,10 +238,20 @@ def group_query_attention(
         cos, sin = (_shared(call, partial(rows_at, x, places), x, places) for x in (cos, sin))
         interleaved = call.attribute("rotary_interleaved", 0)
         q, k = (x if x.empty else rotate(x, cos, sin, interleaved) for x in (q, k))
-    k, v = (
-        _borrowed(past, lasts) if past and borrows else _written(past, x, starts, max(total, room))
-        for past, x in ((past_key, k), (past_value, v))
-    )
+
+    def follows(b: Index) -> Expr:
+        return ex.require(starts[b].eq(ex.index_value(room)), starts[b], NOT_AN_APPEND)
+
+    def cache(past: Tensor | None, x: Tensor) -> Tensor:
+        if past and borrows:
+            return _borrowed(past, lasts)
+        result = _written(past, x, starts, max(total, room))
+        if past is None or x.empty or total != room + new:
+            return result
+        check = _shared(call, lambda: tensor([batch], INT32, follows), starts, room)
+        return compose.as_append(result, past, x, 2, check)
+
+    k, v = cache(past_key, k), cache(past_value, v)
     window = call.attribute("local_window_size", -1)
     masks = [] if bias is None else [added(bias, (batch, heads, count, total))]
     masks.append(band(starts.__getitem__, window - 1 if window > 0 else -1, 0))

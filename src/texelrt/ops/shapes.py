@@ -100,7 +100,10 @@ def expand(call: Call, x: Tensor, shape: Tensor) -> Tensor:
 def concat(call: Call, *parts: Tensor) -> Tensor:
     for part in parts:
         compose.agree(parts[0].rank, part.rank, "ranks")
-    return compose.concat(parts, axis_of(call.attribute("axis", 1), parts[0].rank))
+    axis = axis_of(call.attribute("axis", 1), parts[0].rank)
+    if len(parts) == 2:
+        return compose.appended(parts[0], parts[1], axis)
+    return compose.concat(parts, axis)
 
 
 @op("Split")

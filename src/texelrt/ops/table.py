@@ -25,6 +25,7 @@ class Op:
 
 
 OPS: dict[tuple[str, str], Op] = {}
+PRIVATE = "\0texelrt"  # the domain of the ops that no model can name
 
 
 def op(*names: str, domain: str = "", word: str = "{}") -> Callable[[_L], _L]:

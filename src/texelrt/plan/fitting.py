@@ -12,6 +12,7 @@ from texelrt.plan.folding import Folder
 from texelrt.plan.fusion import fuse
 from texelrt.plan.outlining import Outliner
 from texelrt.plan.pieces import Cuts, Cutter, binding_capacity
+from texelrt.plan.updates import Updates
 from texelrt.primitives.compose import show
 from texelrt.primitives.tensor import Contraction, Tensor
 from texelrt.sizes.size import hint
@@ -21,14 +22,14 @@ _MOST_DISPATCHES = 64  # for one kernel's work
 
 
 def fuse_to_fit(
-    outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool
+    outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool, updates: Updates
 ) -> tuple[list[Kernel], list[Tensor], Cuts]:
     """Also gives the outputs, with those that were cut replaced by their pieces."""
-    outliner, outputs = Outliner(target.capabilities), list(outputs)
+    outliner, outputs = Outliner(target.capabilities), [*outputs, *updates.roots]
     cutter = Cutter(outliner, partial(binding_capacity, target.capabilities))
     budget = work.dispatch_budget(target.capabilities)
     for attempt in range(_ROUNDS):
-        kernels = fuse(outputs, target, folder, outliner, merge)
+        kernels = fuse(outputs, target, folder, outliner, merge, updates)
         stored = dict.fromkeys(t for kernel in kernels for t in (kernel.out, *kernel.reads))
         wanted = {tensor: n for tensor in stored if (n := cutter.parts_to_hold(tensor)) > 1}
         if not wanted and attempt < _ROUNDS // 2:
@@ -38,7 +39,7 @@ def fuse_to_fit(
                 if (cost := work.work(kernel)) > budget and hint(kernel.out.size) > 1
             }
         if not wanted:
-            return kernels, outputs, cutter.cuts
+            return kernels, outputs[: len(outputs) - len(updates.roots)], cutter.cuts
         outputs = cutter.cut(outputs, wanted)
     raise UnsupportedError(
         f"a tensor of shape {show(next(iter(wanted)).shape)} cannot be cut to fit the "

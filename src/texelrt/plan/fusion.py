@@ -15,6 +15,7 @@ from texelrt.plan.attention import find_attention
 from texelrt.plan.drafts import Draft, Use, Weight, as_columns, inverse_order, weigh
 from texelrt.plan.folding import Folder, foldable
 from texelrt.plan.outlining import Outliner, needs
+from texelrt.plan.updates import Updates, overwritten
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.sorting import LastPlaces
 from texelrt.primitives.tensor import Attention, Contraction, Fed, Known, Map, Primitive, Tensor
@@ -30,13 +31,18 @@ _MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a soft
 
 
 def fuse(
-    outputs: Sequence[Tensor], target: Target, folder: Folder, outliner: Outliner, merge: bool
+    outputs: Sequence[Tensor],
+    target: Target,
+    folder: Folder,
+    outliner: Outliner,
+    merge: bool,
+    updates: Updates,
 ) -> list[Kernel]:
     """The kernels in order, with their layouts still open.
 
     Without `merge`, only views are inlined, which is how fusion is checked against itself.
     """
-    return _Fuser(outputs, target, folder, outliner, merge).run()
+    return _Fuser(outputs, target, folder, outliner, merge, updates).run()
 
 
 class _Fuser:
@@ -47,10 +53,15 @@ class _Fuser:
         folder: Folder,
         outliner: Outliner,
         merge: bool,
+        updates: Updates,
     ) -> None:
         self.outliner = outliner
         self.outputs, self.target, self.folder, self.merge = set(outputs), target, folder, merge
-        self.constant = foldable(ancestors(outputs)) - self.outputs
+        tensors = ancestors(outputs)
+        self.constant = foldable(tensors) - self.outputs
+        self.overwritten = overwritten(tensors, updates)
+        self.updates = updates
+        self.started: dict[Tensor, int] = {}  # the place of each result's draft, from the last
         self.uses: dict[Tensor, dict[Use, None]] = {tensor: {} for tensor in outputs}
         self.waiting = sorted((-tensor.serial, tensor) for tensor in self.uses)
         self.drafts: list[Draft] = []
@@ -119,14 +130,24 @@ class _Fuser:
     def _must_store(self, tensor: Tensor) -> bool:
         return tensor in self.outputs or tensor in self.outliner.made
 
+    def _comes_too_late(self, tensor: Tensor, uses: list[Use]) -> bool:
+        """Whether a reader of this view would find the memory written, or be the one to write."""
+        written = self.overwritten.get(tensor)
+        if written is None or written not in self.started:
+            return False
+        places = [self.started[use.draft.out] - self.started[written] for use in uses]
+        return 0 in places if self.updates.writes[written].appends else min(places) <= 0
+
     def _start(self, tensor: Tensor, variables: tuple[Var, ...], value: Expr) -> Use:
         draft = Draft(tensor, variables, value)
+        self.started[tensor] = len(self.drafts)
         self.drafts.append(draft)
         return Use(draft, value, moving(variables))
 
     def _place_map(self, tensor: Tensor, source: Map, uses: list[Use]) -> None:
         weight, multiplies = weigh(source.value), isinstance(tensor.source, Contraction)
-        if self._must_store(tensor) or not self._inlines(tensor, source, weight, uses):
+        stored = self._must_store(tensor) or self._comes_too_late(tensor, uses)
+        if stored or not self._inlines(tensor, source, weight, uses):
             root = self._start(tensor, source.variables, source.value)
             root.draft.add(tensor, weight)
             root.draft.rows = set(root.space) if weight.loops else None

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Primitive, Tensor
+from texelrt.primitives.tensor import Fed, Primitive, Tensor
 
 ALIGNMENT = 256  # the most that Vulkan or WebGPU may ask of a binding's offset
 _SMALL = 2**20
+_FED = 2**30  # the first of the blocks that stand for inputs
 # With more tensors alive than this, the oldest shares with none, which keeps planning linear.
 _MOST_ALIVE = 128
 _EVERY_TENSOR: list[Tensor] = []  # stands for the alive_with of such a one
@@ -103,6 +104,12 @@ def barriers(plan: Plan, places: Mapping[Tensor, Place]) -> list[bool]:
     read: list[Place] = []
     written: list[Place] = []
     waits = []
+    # An input that is written in place is several tensors, which share its name.
+    blocks: dict[str, Place] = {}
+    places = dict(places)
+    for tensor in plan.inputs:
+        if isinstance(tensor.source, Fed):
+            places[tensor] = blocks.setdefault(tensor.source.name, Place(_FED + len(blocks), 0, 1))
     for step in plan.steps:
         bound = zip(step.program.tensors, step.program.shader.bindings, strict=True)
         mine = [

@@ -16,6 +16,7 @@ from texelrt.plan.layout import lay_out
 from texelrt.plan.pieces import Cuts
 from texelrt.plan.precision import Precision, assign
 from texelrt.plan.saved import Recipe, SavedPrograms
+from texelrt.plan.updates import Updates, write_in_place
 from texelrt.primitives.tensor import Attention, Fed, Known, Tensor
 from texelrt.sizes.size import Dim, Scope
 
@@ -58,11 +59,16 @@ def make_plan(
     precision: Precision,
     merge: bool = True,
     cache: DiskCache | None = None,
+    updates: Updates | None = None,
 ) -> Plan:
     """`outputs` are distinct, computed and not empty."""
-    assign(outputs, precision, multiplies_halves=bool(target.capabilities.matrix))
-    kernels, outputs, cuts = fuse_to_fit(outputs, target, folder, merge)
-    lay_out(kernels, set(outputs), target, precision)
+    updates = updates or Updates()
+    assign(
+        [*outputs, *updates.roots], precision, multiplies_halves=bool(target.capabilities.matrix)
+    )
+    kernels, outputs, cuts = fuse_to_fit(outputs, target, folder, merge, updates)
+    lay_out(kernels, {*outputs, *updates.roots}, target, precision)
+    kernels = write_in_place(kernels, updates, target)
     if isinstance(target, ImageTarget):
         kernels = target.with_images(kernels, set(outputs))
     steps = _steps(kernels, scope, target, cache if isinstance(target, ComputeTarget) else None)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from texelrt.errors import InputError, TexelError
 from texelrt.kernels.halves import LARGE_FACTOR, LARGE_RESULT
 from texelrt.plan.plan import Step
-from texelrt.primitives.tensor import Contraction, Primitive, Tensor
+from texelrt.primitives.tensor import NOT_AN_APPEND, Contraction, Primitive, Tensor
 from texelrt.primitives.walk import nodes
 
 
@@ -23,6 +23,10 @@ class Overflow(TexelError):
         self.factors = _labels(t for t in fused if isinstance(t.source, Contraction))
 
 
+class NotAnAppend(TexelError):
+    """Rows that were written after a past belong inside it, so the run's results are void."""
+
+
 def _labels(tensors: Iterable[Tensor]) -> set[str]:
     return {tensor.origin.label for tensor in tensors if tensor.origin}
 
@@ -31,6 +35,8 @@ def failure(steps: Sequence[Step], codes: Sequence[int]) -> TexelError:
     """Given each step's status word. Whichever went wrong first may have caused the rest."""
     said = [(s, s.program.errors[code - 1]) for s, code in zip(steps, codes, strict=True) if code]
     step, message = said[0]
+    if any(message == NOT_AN_APPEND for _, message in said):
+        return NotAnAppend(NOT_AN_APPEND)
     if message in (LARGE_RESULT, LARGE_FACTOR):
         return Overflow(
             [step for step, message in said if message == LARGE_RESULT],

@@ -34,7 +34,7 @@ def flops(kernel: Kernel) -> Dim:
 
 def work(kernel: Kernel) -> Dim:
     """A rough cost. A reduction outside a tiled product waits for memory at each term."""
-    return flops(kernel) * (1 if kernel.core else 4) + kernel.out.size * _PER_ELEMENT
+    return flops(kernel) * (1 if kernel.core else 4) + kernel.size * _PER_ELEMENT
 
 
 def dispatch_budget(capabilities: Capabilities) -> int:

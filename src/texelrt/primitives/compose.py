@@ -8,7 +8,17 @@ from texelrt.errors import InputError
 from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.expr import Expr, Reduction
-from texelrt.primitives.tensor import Fed, Map, Need, Shape, Tensor, constant, contraction, tensor
+from texelrt.primitives.tensor import (
+    Fed,
+    Map,
+    Need,
+    Shape,
+    Tensor,
+    Update,
+    constant,
+    contraction,
+    tensor,
+)
 from texelrt.primitives.types import FLOAT32, NUMPY, DType, is_float
 from texelrt.sizes.index import Index, IndexLike, flatten, unflatten
 from texelrt.sizes.size import Dim, Size, ceil_div, hint, product, same
@@ -147,6 +157,50 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         return result
 
     return tensor(shape, parts[0].dtype, element)
+
+
+def appended(past: Tensor, rows: Tensor, axis: int) -> Tensor:
+    """`concat`, of which the result may come back as the next run's `past`."""
+    result = concat([past, rows], axis)
+    if rows.empty or rows.rank < 2 or rows.array is not None or result is past:
+        return result
+    fresh = elementwise(lambda value: value, rows) if result is rows else result
+    return as_append(fresh, past, rows, axis)
+
+
+def as_append(
+    result: Tensor, past: Tensor, rows: Tensor, axis: int, check: Tensor | None = None
+) -> Tensor:
+    """Notes that a map is `past` and then `rows`."""
+    source, starts = result.source, resized([0] * rows.rank, axis, past.shape[axis])
+    assert isinstance(source, Map)
+    result.source = Update(
+        source.variables, source.exprs, base=past, rows=rows, starts=starts, axis=axis, check=check
+    )
+    return result
+
+
+def updated(base: Tensor, rows: Tensor, starts: Sequence[Dim], in_place: bool) -> Tensor:
+    """`base` with `rows` written from `starts` on."""
+    spans = zip(starts, rows.shape, base.shape, strict=True)
+    if not all(0 <= start <= whole - length for start, length, whole in spans):
+        raise InputError(f"a write of {show(rows.shape)} at {show(starts)} is out of range")
+
+    def element(*at: Index) -> Expr:
+        return padded(rows, list(map(Index.__sub__, at, starts)), base[at])
+
+    result = tensor(base.shape, base.dtype, element)
+    source = result.source
+    assert isinstance(source, Map)
+    result.source = Update(
+        source.variables,
+        source.exprs,
+        base=base,
+        rows=rows,
+        starts=tuple(starts),
+        in_place=in_place,
+    )
+    return result
 
 
 def padded(x: Tensor, indices: Sequence[IndexLike], fill: ex.Operand = 0) -> Expr:

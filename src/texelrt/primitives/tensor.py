@@ -82,6 +82,23 @@ class Map(Primitive):
         return self.exprs[0]
 
 
+@dataclass(eq=False, kw_only=True)
+class Update(Map):
+    """`base` with `rows` written from `starts` on. It is a plain map unless the planner can write
+    to the memory of `base`."""
+
+    base: Tensor
+    rows: Tensor
+    starts: tuple[Dim, ...]
+    in_place: bool = False  # whether `base` may change
+    # Or the axis along which the rows follow `base`, as long as computing `check` does not fail.
+    axis: int | None = None
+    check: Tensor | None = None
+
+
+NOT_AN_APPEND = "the rows do not follow the past"  # how an update's check fails
+
+
 @dataclass(eq=False)
 class Contraction(Primitive):
     """The sum over `loops` of the product of two expressions: products and convolutions."""
@@ -174,6 +191,12 @@ class Tensor:
                 ex.less(position, step + 1), ex.const(array.flat[step], self.type), result
             )
         return result
+
+
+def renumber(tensors: Sequence[Tensor]) -> None:
+    """Makes this the order of computation."""
+    for each in tensors:
+        each.serial = next(_serials)
 
 
 def constant(value: Any, dtype: DType | None = None) -> Tensor:

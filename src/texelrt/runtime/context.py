@@ -16,6 +16,7 @@ from texelrt.plan.folding import Folder, array_key
 from texelrt.plan.plan import Plan, Step, make_plan
 from texelrt.plan.precision import Precision
 from texelrt.plan.status import Overflow
+from texelrt.plan.updates import Updates
 from texelrt.primitives.tensor import Tensor
 from texelrt.runtime.pieces import InPieces
 from texelrt.sizes.size import Scope
@@ -29,6 +30,7 @@ class Context:
         self.stats = options.stats
         self.literal_sizes = not options.flags.shape_uniforms
         self.fuses = True
+        self.appends = False  # whether a result may grow in the memory of an input
         self.announced: set[Node] = set()  # the nodes that the user was told run on the host
         self.unannounced: dict[Node, str] = {}  # those that this run found, with the reasons
         self.overflowed: list[str] = []  # the nodes that the user has yet to be told of
@@ -37,10 +39,14 @@ class Context:
         self._folder = Folder()
         self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
 
-    def load(self, scope: Scope, outputs: Sequence[Tensor]) -> tuple[Plan, Executable]:
+    def load(
+        self, scope: Scope, outputs: Sequence[Tensor], updates: Updates
+    ) -> tuple[Plan, Executable]:
         assert self.engine is not None
         target, cache = self.engine.target, self.options.cache
-        plan = make_plan(scope, outputs, target, self._folder, self._precision, self.fuses, cache)
+        plan = make_plan(
+            scope, outputs, target, self._folder, self._precision, self.fuses, cache, updates
+        )
         self.stats.plans_built += 1
         self._informed.update(plan.steps)
         executable = self.engine.load(plan)

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from texelrt.errors import UnsupportedError
 from texelrt.primitives import types
-from texelrt.primitives.tensor import Fed, Known, Tensor
+from texelrt.primitives.compose import resized
+from texelrt.primitives.tensor import Fed, Known, Tensor, tensor
 from texelrt.primitives.types import Array
+from texelrt.runtime.growth import Prefix
 from texelrt.sizes.size import Dim, Scope
 
 # What is expected of a shape: for each axis a fixed size, a name that equal axes share, or None.
 Pattern: TypeAlias = tuple[int | str | None, ...]
 
 _MOST_VALUES = 64  # in an input whose values a plan may depend on
+_SHAPE, _SIZES = attrgetter("shape"), attrgetter("sizes")
+
+
+def _values(array: Array) -> Any:
+    return array.ravel().tolist()
 
 
 def _kind(value: Any) -> Any:
@@ -34,7 +42,8 @@ class Feeds:
         self._scope, self._literal = scope, literal
         self._kinds: dict[str, Any] = {}
         # Where the symbols come from, in order: a value's shape, or else its contents.
-        self._sources: list[tuple[str, bool]] = []
+        self._sources: list[tuple[str, Callable[[Any], Any]]] = []
+        self.roomy: dict[Tensor, str] = {}  # inputs that are the first part of their memory
         self._exact: dict[str, bytes] = {}
         self._named: dict[tuple[str, int], Dim] = {}
 
@@ -43,17 +52,27 @@ class Feeds:
         if self._kinds[name] is None:
             raise UnsupportedError("sequences, maps and optional values have no GPU form")
         types.compute_type(value.dtype)
-        self._sources.append((name, True))
+        self._sources.append((name, _SIZES if isinstance(value, Prefix) else _SHAPE))
         if pattern is None or len(pattern) != len(value.shape):
             pattern = (None,) * len(value.shape)
         shape = list(map(self._axis, value.shape, pattern))
         if 0 in value.shape:
             return Tensor(shape, value.dtype, Known(np.zeros(0, value.dtype)))
+        if isinstance(value, Prefix):
+            return self._prefix(name, value, shape)
         small = isinstance(value, np.ndarray) and value.ndim <= 1 and value.size <= _MOST_VALUES
         reader = cache(partial(self.contents, name, value.copy(), shape)) if small else None
-        tensor = Tensor(shape, value.dtype, Fed(name, reader))
-        tensor.storage = getattr(value, "storage", None)
-        return tensor
+        fed = Tensor(shape, value.dtype, Fed(name, reader))
+        fed.storage = getattr(value, "storage", None)
+        return fed
+
+    def _prefix(self, name: str, value: Prefix, shape: list[Dim]) -> Tensor:
+        room = self._scope.symbol(value.sizes[-1])
+        whole = Tensor(resized(shape, value.axis, room), value.dtype, Fed(name))
+        whole.storage = value.whole.storage
+        view = tensor(shape, value.dtype, lambda *at: whole[at])
+        self.roomy[view] = name
+        return view
 
     def _axis(self, size: int, expected: int | str | None) -> Dim:
         symbol = self._scope.symbol(size)
@@ -70,7 +89,7 @@ class Feeds:
         if value.dtype.kind not in "iu" or self._literal:
             self._exact[name] = value.tobytes()
             return value
-        self._sources.append((name, False))
+        self._sources.append((name, _values))
         return np.array([self._scope.symbol(x) for x in value.ravel().tolist()], object).reshape(
             fixed
         )
@@ -84,6 +103,6 @@ class Feeds:
             if values[name].tobytes() != exact:
                 return None
         found: list[int] = []
-        for name, is_shape in self._sources:
-            found += values[name].shape if is_shape else values[name].ravel().tolist()
+        for name, read in self._sources:
+            found += read(values[name])
         return found if len(found) == self._scope.symbols else None

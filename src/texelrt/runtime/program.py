@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from texelrt.errors import TexelError
 from texelrt.graph.model import Graph, Node
 from texelrt.host.nodes import node_reads, on_host
-from texelrt.plan.status import Overflow
+from texelrt.plan.status import NotAnAppend, Overflow
 from texelrt.runtime.context import Context
 from texelrt.runtime.control import is_control, run_nested
 from texelrt.runtime.feeds import Pattern
@@ -143,14 +144,17 @@ class Program:
         while True:
             stage, symbols = self.stage(start, answer, values)
             try:
+                if stage.growths and stage.make_room(symbols, values):
+                    if (roomier := stage.match(values)) is None:
+                        continue
+                    symbols = roomier
                 if self._watch:
                     self._watch(stage, symbols, values)
                 stage.run(symbols, values, for_host)
-            except Overflow as overflow:
-                # A stage changes none of its inputs, so it can be planned and run again.
+            except (Overflow, NotAnAppend) as reason:
                 self._stages[start, answer].remove(stage)
                 stage.close()
-                self.context.widen(overflow)
+                self._learn(reason, stage.repeatable)
                 continue
             if stage.end == len(self.nodes):
                 break
@@ -168,6 +172,19 @@ class Program:
         if self.context.overflowed and self.outer is None:
             self.context.warn_of_overflow()
         return [on_host(values[n]) if n in for_host else values[n] for n in self.outputs]
+
+    def _learn(self, reason: Overflow | NotAnAppend, repeatable: bool) -> None:
+        """So that the stage is planned in another way, and can run again."""
+        if isinstance(reason, Overflow):
+            self.context.widen(reason)
+        else:
+            self.context.appends = False
+        if not repeatable:
+            self.context.overflowed.clear()
+            raise TexelError(
+                f"{reason}, and the run cannot be repeated, since it has changed a state that it "
+                "reads; later calls are planned without this fault"
+            ) from None
 
     def stage(
         self, start: int, answer: str | None, values: Mapping[str, Any]

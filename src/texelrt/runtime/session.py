@@ -47,6 +47,7 @@ class Runner:
             module = backends.backend_module(device.backend)
             self.context.engine = module.open_engine(device, options)
             load_winners(self.context, device)
+            self.context.appends = options.flags.shape_uniforms
         self._tiny = may_forward(graph, self.context)
         self._for_host: tuple[object, frozenset[str]] = None, frozenset()
         self._programs: dict[tuple[Any, ...], Program] = {}
@@ -68,15 +69,23 @@ class Runner:
         """
         return self.in_turn(self._run, output_names, values, on_device)
 
+    def run_as(
+        self,
+        names: tuple[str, ...],
+        values: dict[str, Any],
+        for_host: frozenset[str],
+        watch: Watch | None = None,
+    ) -> list[Any]:
+        """`run` for a caller that knows the outputs, and keeps both `names` and `for_host`."""
+        return self.in_turn(self._run_as, names, values, for_host, watch)
+
     def compile(self, values: dict[str, Any]) -> None:
         """Plans and compiles the first stage for values like these, and runs nothing."""
         self.in_turn(self._compile, values)
 
-    def watch(
-        self, values: dict[str, Any], watch: Watch, names: Sequence[str] | None = None
-    ) -> None:
+    def watch(self, values: dict[str, Any], watch: Watch) -> None:
         """Runs, and shows each stage to `watch` first."""
-        self.in_turn(self.run_watched, values, watch, names)
+        self.in_turn(self.run_watched, values, watch)
 
     def replace_graph(self, graph: Graph) -> None:
         """An output that both graphs have must mean the same in both, since its plans are kept."""
@@ -125,16 +134,26 @@ class Runner:
         values: dict[str, Any],
         on_device: bool | Collection[str],
     ) -> list[Any]:
-        program = self._program(output_names, values)
-        for_host = self._wanted_on_host(on_device) if on_device else program.output_set
-        forwarded = forward(program, values) if self._tiny and not on_device else None
-        results = forwarded or program.run(values, for_host)
+        names = self.chosen(output_names)
+        return self._run_as(names, values, self._wanted_on_host(on_device) if on_device else None)
+
+    def _run_as(
+        self,
+        names: tuple[str, ...],
+        values: dict[str, Any],
+        for_host: frozenset[str] | None,
+        watch: Watch | None = None,
+    ) -> list[Any]:
+        program = self._program(names, values)
+        for_host = program.output_set if for_host is None else for_host
+        tiny = self._tiny and not watch and for_host >= program.output_set
+        results = (tiny and forward(program, values)) or program.run(values, for_host, watch)
         if self._listing.unmatched:
             self._listing.hint()
         return results
 
     def _compile(self, values: dict[str, Any]) -> None:
-        program = self._program(None, values)
+        program = self._program(self.outputs, values)
         if self.context.engine:
             program.stage(0, None, values)
 
@@ -145,11 +164,8 @@ class Runner:
         for key in [key for key in self._programs if not set(key[0]) <= set(self.outputs)]:
             self._programs.pop(key).close()
 
-    def run_watched(
-        self, values: dict[str, Any], watch: Watch, names: Sequence[str] | None = None
-    ) -> None:
-        program = self._program(names, values)
-        program.run(values, program.output_set, watch)
+    def run_watched(self, values: dict[str, Any], watch: Watch) -> None:
+        self._run_as(self.outputs, values, None, watch)
 
     def forget_plans(self) -> None:
         _drop(self._programs)
@@ -162,10 +178,9 @@ class Runner:
         self.graph = without_weights(self.graph)
         self._closer.detach()
 
-    def _program(self, output_names: Sequence[str] | None, values: Mapping[str, Any]) -> Program:
+    def _program(self, names: tuple[str, ...], values: Mapping[str, Any]) -> Program:
         stats = self.context.stats
         stats.dispatches = stats.host_nodes = 0
-        names = self.outputs if output_names is None else self.chosen(output_names)
         key = (names, frozenset(values) if self.graph.optional_inputs else None)
         if key not in self._programs:
             self._check_outputs(names)

@@ -11,10 +11,12 @@ from texelrt.backends.base import Executable
 from texelrt.errors import UnsupportedError
 from texelrt.ops.control import Repeats
 from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Fed, Known, Tensor
+from texelrt.plan.updates import Updates, plan_updates, writes_in_place
+from texelrt.primitives.tensor import Fed, Known, Tensor, Update
 from texelrt.runtime.contents import contents
+from texelrt.runtime.growth import Growth, Prefix, as_prefix, make_room
 from texelrt.runtime.trace import NeedsValues, Tracer
-from texelrt.sizes.size import Scope, hint
+from texelrt.sizes.size import Scope, Size, hint, is_multiple, product
 
 if TYPE_CHECKING:
     from texelrt.runtime.program import Program
@@ -34,8 +36,11 @@ class Stage:
         self._on_host: dict[str, Callable[[Sequence[int]], Any]] = {}
         self._outputs: dict[str, int] = {}
         computed: dict[Tensor, int] = {}
-        for name, value in (program.results_of(tracer, self.end) | asked).items():
-            if not self._needs_no_device(name, value, tracer.scope):
+        results = program.results_of(tracer, self.end) | asked
+        updates = self._plan_updates(results, tracer)
+        grown = {growth.present for growth in self.growths}
+        for name, value in results.items():
+            if name not in grown and not self._needs_no_device(name, value, tracer.scope):
                 self._outputs[name] = computed.setdefault(value, len(computed))
             if isinstance(value, Tensor):
                 program.patterns[name] = tuple(
@@ -44,10 +49,11 @@ class Stage:
         self.plan: Plan | None = None
         self.executable: Executable | None = None
         self._inputs: list[str] = []
-        if computed:
-            self.plan, self.executable = program.context.load(tracer.scope, list(computed))
+        if computed or updates.writes:
+            self.plan, self.executable = program.context.load(tracer.scope, list(computed), updates)
             self._inputs = [t.source.name for t in self.plan.inputs if isinstance(t.source, Fed)]
-        self._count = len(computed)
+        self._count, self.repeatable = len(computed), updates.repeatable
+        self._has_prefixes = bool(tracer.feeds.roomy)
         self._feeds, self._holds = tracer.feeds, tracer.scope.checker()
         tracer.values = {}  # the plan refers to its tracer, and must not keep this run's arrays
         self._last: list[int] | None = None
@@ -64,6 +70,41 @@ class Stage:
         except UnsupportedError as error:
             self.refusal, self.repeats = str(error), isinstance(error, Repeats)
         return {}
+
+    def _plan_updates(self, results: Mapping[str, Any], tracer: Tracer) -> Updates:
+        """Finds the results that are written to the memory of an input, or could be next time."""
+        program, roomy = self.program, tracer.feeds.roomy
+        assert program.context.engine is not None
+        target = program.context.engine.target
+        tensors = {name: x for name, x in results.items() if isinstance(x, Tensor)}
+        appends: dict[str, Update] = {}
+        if program.context.appends and program.outer is None and writes_in_place(target):
+            fed = {tracer.fed[name] for name in program.inputs if name in tracer.fed}
+            appends = {
+                name: x.source
+                for name, x in tensors.items()
+                if name in program.output_set
+                and isinstance(x.source, Update)
+                and _may_grow(x, x.source, fed)
+            }
+        room = [
+            u.base
+            for u in appends.values()
+            if u.base in roomy and tracer.values[roomy[u.base]].axis == u.axis
+        ]
+        updates = plan_updates(dict.fromkeys(tensors.values()), target, room)
+        self.growths = [
+            Growth(roomy[update.base], name)
+            for name, update in appends.items()
+            if tensors[name].source is not update
+        ]
+        self._axes = {n: u.axis for n, u in appends.items() if tensors[n].source is u}
+        self._lengths = tracer.scope.function(
+            [tensors[name].shape[appends[name].axis or 0] for _, name in self.growths]
+        )
+        writes = (write for write in updates.writes.values() if not write.appends)
+        self._written = {w.after.source.name for w in writes if isinstance(w.after.source, Fed)}
+        return updates
 
     def _needs_no_device(self, name: str, value: Any, scope: Scope) -> bool:
         if not isinstance(value, Tensor):
@@ -93,7 +134,24 @@ class Stage:
         return symbols
 
     def feeds(self, values: Mapping[str, Any]) -> list[Any]:
-        return [values[name] for name in self._inputs]
+        feeds = [values[name] for name in self._inputs]
+        if self._has_prefixes:
+            return [feed.whole if type(feed) is Prefix else feed for feed in feeds]
+        return feeds
+
+    def for_trial(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Values for a run that must leave no trace."""
+        engine = self.program.context.engine
+        assert engine is not None
+        return {**values, **{name: engine.arrays.own(values[name]) for name in self._written}}
+
+    def make_room(self, symbols: list[int], values: dict[str, Any]) -> bool:
+        """Comes before a run that appends. Whether an input had to move."""
+        engine = self.program.context.engine
+        assert engine is not None
+        moved = make_room(engine, values, self.growths, self._lengths(symbols))
+        values.update(moved)
+        return bool(moved)
 
     def run(self, symbols: list[int], values: dict[str, Any], for_host: Collection[str]) -> None:
         """Adds its results to `values`. Those not named in `for_host` stay on the device."""
@@ -108,6 +166,11 @@ class Stage:
             results = self.executable.run(symbols, self.feeds(values), self._resident[1])
             for name, at in self._outputs.items():
                 values[name] = results[at]
+            for name, axis in self._axes.items():
+                values[name] = as_prefix(values[name], axis or 0)
+        if self.growths:
+            for (past, present), length in zip(self.growths, self._lengths(symbols), strict=True):
+                values[present] = Prefix(values[past].whole, values[past].storage, length)
         for name, compute in self._on_host.items():
             values[name] = compute(symbols)
         for name, original in self._copies.items():
@@ -120,6 +183,15 @@ class Stage:
         executable, self.executable = self.executable, None
         if executable:
             executable.close()
+
+
+def _may_grow(result: Tensor, update: Update, inputs: Collection[Tensor]) -> bool:
+    """Whether it is an input and then more, in rows that are whole words even as halves."""
+    if update.axis is None or update.base not in inputs:
+        return False
+    varies = update.base.empty or isinstance(update.base.shape[update.axis], Size)
+    row = product(result.shape[update.axis + 1 :])
+    return varies and (result.dtype != np.float16 or is_multiple(row, 2))
 
 
 def _sizes_or_constant(tensor: Tensor) -> Any:

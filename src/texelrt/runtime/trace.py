@@ -47,7 +47,7 @@ class Tracer:
         # A tensor, or what the host folded, which need not have a GPU form.
         self.results: dict[str, Any] = {}
         self.memo: dict[Any, Any] = {}
-        self._fed: dict[str, Tensor] = {}
+        self.fed: dict[str, Tensor] = {}
         self._position = self._asked = 0
         self._draws: Counter[Node | None] = Counter()
         self._inlining: list[tuple[Graph, dict[str, Tensor | None]]] = []
@@ -118,11 +118,11 @@ class Tracer:
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.results and name in self.values:
-            if name not in self._fed:
-                self._fed[name] = self.feeds.tensor(
+            if name not in self.fed:
+                self.fed[name] = self.feeds.tensor(
                     name, self.values[name], self.program.patterns.get(name)
                 )
-            return self._fed[name]
+            return self.fed[name]
         value = self.known(name)
         if not isinstance(value, Tensor | np.ndarray):
             raise UnsupportedError("sequences, maps and optional values have no GPU form")

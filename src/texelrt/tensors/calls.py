@@ -16,7 +16,7 @@ import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import InputError
 from texelrt.flags import suggest
 from texelrt.graph.schemas import find_schema
-from texelrt.ops.table import OPS
+from texelrt.ops.table import OPS, PRIVATE
 from texelrt.primitives.types import Array, DType
 from texelrt.tensors.dispatch import ints, op
 from texelrt.tensors.held import Held, host_array
@@ -42,7 +42,7 @@ def operators() -> dict[str, Operator]:
     for domain, op_type in sorted({key for key in OPS if key[0] != "texelrt"} | bodies):
         operator = Operator(op_type, domain, 1) if domain else standard(op_type)
         schema: Any = find_schema(op_type, domain, operator.opset)
-        if schema and not _takes_tensors(schema):
+        if domain == PRIVATE or (schema and not _takes_tensors(schema)):
             continue
         name = _WORD_BREAK.sub("_", op_type.replace("NaN", "Nan")).lower()
         found.setdefault(name + "_" * (name in _KEYWORDS), operator)

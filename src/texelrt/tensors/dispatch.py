@@ -18,6 +18,7 @@ from texelrt.tensors import eager, trace
 from texelrt.tensors.held import Held, Placement
 from texelrt.tensors.integers import TracedInt
 from texelrt.tensors.operators import Operator, standard
+from texelrt.tensors.stateful import Stateful
 
 if TYPE_CHECKING:
     from texelrt.tensors.tensor import Tensor
@@ -30,7 +31,7 @@ _default_device = cache(lambda strict: chosen_device("auto", None, strict))
 
 
 def device_for(operands: Iterable[Any], strict: bool) -> Device:
-    homes = (x.device for x in operands if isinstance(x, Held) and x.device is not HOST)
+    homes = (x.device for x in operands if isinstance(x, Held | Stateful) and x.device is not HOST)
     return using.get()[0] or next(homes, None) or _default_device(strict)
 
 

@@ -13,10 +13,12 @@ import numpy as np
 
 from texelrt import flags
 from texelrt.backends.base import Device, Options, Stats
+from texelrt.backends.locks import holding
 from texelrt.diagnose.profile import Profile, time_stage
 from texelrt.errors import InputError, OptionError, TexelError
 from texelrt.graph.model import Graph, Port
 from texelrt.graph.rewrite import rewrite
+from texelrt.runtime.program import Watch
 from texelrt.runtime.session import Runner, chosen_device, is_half
 from texelrt.sizes.size import Dim
 from texelrt.tensors import dispatch, trees
@@ -24,6 +26,8 @@ from texelrt.tensors.eager import unwrap
 from texelrt.tensors.held import Held, Placement, host_array, wrap
 from texelrt.tensors.integers import TracedInt
 from texelrt.tensors.operators import OPSET
+from texelrt.tensors.state_use import StateUse
+from texelrt.tensors.stateful import Stateful, lock_of
 from texelrt.tensors.tensor import Tensor
 from texelrt.tensors.trace import Trace, Weights, current
 
@@ -33,19 +37,25 @@ _LARGEST_INT = 2**31 - 2
 _MOST_COPIED_BYTES = 32 * 2**20
 _SESSION_OPTIONS = ("backend", "device", "precision", "strict")
 _BYTE = b"\0"
+_NONE: frozenset[str] = frozenset()
 
 
 class Arguments:
     """A call's arguments, sorted into what chooses a trace and what a run is fed."""
 
-    __slots__ = ("feeds", "key", "leaves", "sizes", "structure")
+    __slots__ = ("feeds", "key", "leaves", "sizes", "states", "structure")
 
     def __init__(self, leaves: list[Any], structure: Hashable, place: Placement) -> None:
         self.leaves, self.structure = leaves, structure
         self.feeds: list[Any] = []
         self.sizes: list[int] = []
+        self.states: list[Stateful] = []
         key: list[Any] = [structure]
         for leaf in leaves:
+            if isinstance(leaf, Stateful):
+                self.states.append(leaf)
+                key.append(leaf._kind)
+                continue
             if isinstance(leaf, Held):
                 data = unwrap(leaf, place)
             elif _is_size(leaf):
@@ -80,16 +90,20 @@ class Variant:
         trace = Trace(weights)
         token = current.set(trace)
         try:
-            args, kwargs = trees.rebuild(call.structure, iter(_stand_ins(call, trace)))
+            stand_ins = _stand_ins(call, trace)
+            args, kwargs = trees.rebuild(call.structure, iter(stand_ins))
             leaves: list[Any] = []
             self._structure = trees.flatten(function(*args, **kwargs), leaves)
             self._leaves = [_output(leaf, trace) for leaf in leaves]
         finally:
             current.reset(token)
         self.inputs = list(trace.fed)
+        self.count = len(trace.graph.outputs)  # the outputs after these are the states'
+        self.states = StateUse(trace, [x for x in stand_ins if isinstance(x, Stateful)])
         self.outputs = tuple(port.name for port in trace.graph.outputs)
+        self.for_host = frozenset(self.outputs[: self.count])
         self.serves = trace.scope.checker()
-        trace.graph.inputs = self._ports(trace, call.sizes)
+        trace.graph.inputs = self._ports(trace, call.sizes) + self.states.ports
         small = sum(x.nbytes for x in trace.graph.constants.values()) <= _MOST_COPIED_BYTES
         self.graph = rewrite(trace.graph) if small else trace.graph
 
@@ -136,7 +150,9 @@ class Variant:
 def _stand_ins(call: Arguments, trace: Trace) -> list[Any]:
     feeds, stand_ins = iter(call.feeds), []
     for leaf in call.leaves:
-        if isinstance(leaf, Held) or _is_size(leaf) or _is_array(leaf):
+        if isinstance(leaf, Stateful):
+            leaf = leaf._stand_in(trace)
+        elif isinstance(leaf, Held) or _is_size(leaf) or _is_array(leaf):
             data = next(feeds)
             dims: list[Dim] = list(map(trace.scope.symbol, data.shape))
             if _is_size(leaf):
@@ -149,6 +165,8 @@ def _stand_ins(call: Arguments, trace: Trace) -> list[Any]:
 
 def _output(leaf: Any, trace: Trace) -> Callable[[Any, list[int]], Any]:
     """How each call makes this part of the result, from its outputs and its sizes."""
+    if isinstance(leaf, Stateful):
+        leaf = trace.read(leaf)
     if isinstance(leaf, Tensor | np.ndarray):
         trace.output(leaf)
         return lambda outputs, sizes: next(outputs)
@@ -164,10 +182,12 @@ def _output(leaf: Any, trace: Trace) -> Callable[[Any, list[int]], Any]:
 class Jitted:
     """A function that `jit` made. All its traces share one hold on a device, and its weights."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: dict[str, Any], place: Placement | None = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._place: Placement | None = None
+        self._place = place
         self._runner: Runner | None = None
         self._variants: dict[Hashable, list[Variant]] = {}
         self._kept: list[tuple[Hashable, Variant]] = []  # the oldest is first
@@ -188,9 +208,8 @@ class Jitted:
         with self._lock:
             call, variant, values = self._prepare(args, kwargs)
             if self._runner and variant.outputs:
-                self._runner.watch(
-                    values, lambda *at: profile.kernels.extend(time_stage(*at)), variant.outputs
-                )
+                watch: Watch = lambda *at: profile.kernels.extend(time_stage(*at))  # noqa: E731
+                self._run(call, variant, values, False, watch)
         return profile
 
     @property
@@ -224,10 +243,7 @@ class Jitted:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: bool) -> Any:
         with self._lock:
             call, variant, values = self._prepare(args, kwargs)
-            assert self._runner
-            results = (
-                self._runner.run(variant.outputs, values, on_device) if variant.outputs else []
-            )
+            results = self._run(call, variant, values, on_device) if variant.outputs else []
         # A result on the host may be a weight, an argument or another result.
         borrowed = set(map(id, call.feeds))
         for at, result in enumerate(results):
@@ -237,6 +253,29 @@ class Jitted:
                 borrowed.add(id(result))
             results[at] = wrap(result, self._place) if on_device else result
         return variant.result(results, call.sizes)
+
+    def _run(
+        self,
+        call: Arguments,
+        variant: Variant,
+        values: dict[str, Any],
+        on_device: bool,
+        watch: Watch | None = None,
+    ) -> list[Any]:
+        runner, place, states = self._runner, self._place, variant.states
+        assert runner and place
+        for_host = _NONE if on_device else variant.for_host
+
+        def run() -> list[Any]:
+            return runner.run_as(variant.outputs, values, for_host, watch)
+
+        if not states.ports:
+            return run()
+        context = runner.context
+        results = holding(
+            lock_of(place.device), states.run, call.states, place, context, values, run
+        )
+        return results[: variant.count]
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

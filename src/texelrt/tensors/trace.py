@@ -11,6 +11,7 @@ import numpy as np
 
 from texelrt.errors import InputError
 from texelrt.graph.model import Graph, Node, Port
+from texelrt.ops.table import PRIVATE
 from texelrt.plan.folding import array_key
 from texelrt.primitives.types import BOOL, INT64, Array, DType
 from texelrt.sizes.size import Dim, Scope, Size, hint
@@ -18,6 +19,7 @@ from texelrt.tensors.held import Held, host_array, wrap
 from texelrt.tensors.integers import TracedInt
 from texelrt.tensors.operators import OPSET, Operator, attribute_key, checked_node
 from texelrt.tensors.shapes import Kind, Shapes, Unknown
+from texelrt.tensors.stateful import Stateful
 
 if TYPE_CHECKING:
     from texelrt.tensors.tensor import Tensor
@@ -89,6 +91,10 @@ class Trace:
         self._constants: dict[Hashable, str] = {}
         self._sizes: dict[int, TracedInt] = {}  # by id, since comparing sizes records guards
         self._checked: dict[Hashable, dict[str, Any]] = {}
+        # By the id of each state: itself, and the names of its first and its present contents.
+        self.states: dict[int, tuple[Stateful, str, str]] = {}
+        self.in_place = True  # whether writes may change the states' memory
+        self._writes: list[Node] = []
 
     def input(self, dims: Sequence[Dim], dtype: DType) -> Tensor:
         """A tensor that each run feeds, under the name that is now the last of `fed`."""
@@ -141,6 +147,29 @@ class Trace:
         kind = Kind((len(dims),), INT64, np.array(dims, object))
         return wrap(Traced(self, name, kind, (len(dims),)))
 
+    def read(self, state: Stateful) -> Tensor:
+        name = self._node("Read", self._contents(state), domain=PRIVATE)
+        return self._tensor(name, Kind(state.shape, state.dtype))
+
+    def write(self, state: Stateful, rows: Tensor, starts: Sequence[Any]) -> None:
+        places = self.value(self.vector(starts) if starts else np.zeros(0, np.int64))[0]
+        inputs = self._contents(state), self.value(rows)[0], places
+        name = self._node("Write", *inputs, domain=PRIVATE)
+        self._writes.append(self.graph.nodes[-1])
+        self.states[id(state)] = (*self.states[id(state)][:2], name)
+
+    def finish_writes(self) -> None:
+        for node in self._writes:
+            node.attributes["in_place"] = int(self.in_place)
+
+    def _contents(self, state: Stateful) -> str:
+        if state._trace not in (None, self):
+            raise escaped()
+        if id(state) not in self.states:
+            name = next(self._names)
+            self.states[id(state)] = state, name, name
+        return self.states[id(state)][2]
+
     def combine(self, op_type: str, a: TracedInt | int, b: TracedInt | int) -> str:
         return self._node(op_type, self._name_of(a), self._name_of(b))
 
@@ -164,9 +193,9 @@ class Trace:
             view.flags.writeable = False
         return self._constants[key]
 
-    def _node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+    def _node(self, op_type: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
         name = next(self._names)
-        self.graph.nodes.append(Node(op_type, list(inputs), [name], attributes, opset=OPSET))
+        self.graph.nodes.append(Node(op_type, list(inputs), [name], attributes, "", domain, OPSET))
         return name
 
     def _tensor(self, name: str, kind: Kind) -> Tensor:

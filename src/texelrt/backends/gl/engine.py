@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
-from texelrt.backends.base import Executable, Options
+import numpy as np
+
+from texelrt.backends.base import Arrays, Data, Executable, Options
 from texelrt.backends.buffers import weight_key
 from texelrt.backends.faults import explained
 from texelrt.backends.gl import packing
 from texelrt.backends.gl.gpu import Gpu
 from texelrt.backends.gl.passes import Passes, Resources
 from texelrt.backends.gl.programs import Linked, Programs
-from texelrt.backends.gl.textures import Pool, Texture
+from texelrt.backends.gl.textures import GlArray, Pool, Texture
 from texelrt.backends.pace import Pace
 from texelrt.backends.shaders import ShaderStore
 from texelrt.errors import DeviceError
@@ -21,7 +24,7 @@ from texelrt.kernels.fragment import FragmentTarget
 from texelrt.kernels.grids import Edges
 from texelrt.kernels.kernel import Capabilities, Target
 from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Tensor
+from texelrt.primitives.tensor import Fed, Tensor
 from texelrt.primitives.types import Array
 from texelrt.shader import glsl
 
@@ -30,6 +33,32 @@ def edges_for(flags: Flags, device_limit: int) -> Edges:
     longest = min(device_limit, flags.max_texture_size or device_limit)
     automatic = longest // 2 if flags.auto_squarify_narrow_texture else None
     return Edges(longest, flags.max_size_for_narrow_texture or automatic)
+
+
+class _Arrays:
+    """A fragment cannot write to a texture that it reads, so a run makes new arrays."""
+
+    def __init__(self, pool: Pool, target: Target) -> None:
+        self._pool, self._target = pool, target
+
+    def owns(self, data: Data) -> bool:
+        return isinstance(data, GlArray)
+
+    def own(self, data: Data) -> GlArray:
+        return self._pool.gpu.call(
+            self._uploaded, data if isinstance(data, np.ndarray) else data.numpy()
+        )
+
+    def _uploaded(self, data: Array) -> GlArray:
+        tensor = Tensor(data.shape, data.dtype, Fed(""))
+        self._target.store_given(tensor, False)
+        array = GlArray(self._pool, data.shape, data.dtype, tensor.storage)
+        array.texture.write(packing.pack(data, tensor.storage))
+        self._pool.gpu.check("uploading a state")
+        return array
+
+    def resized(self, wanted: Sequence[tuple[Any, int, int]]) -> Sequence[GlArray]:
+        raise AssertionError("no plan for fragments appends in place")
 
 
 class GlEngine:
@@ -46,6 +75,7 @@ class GlEngine:
         self.target: Target = FragmentTarget(capabilities.without(flags.disable), flags.pack, edges)
         self._gpu = gpu
         self._shared = Resources(gpu, stats, Pool(gpu, edges.longest, stats), edges.longest)
+        self.arrays: Arrays = _Arrays(self._shared.pool, self.target)
         self._programs = Programs(gpu, options.cache)
         self._shaders: ShaderStore[Linked] = ShaderStore(
             options,

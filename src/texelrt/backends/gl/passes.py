@@ -107,6 +107,7 @@ class Passes:
         textures |= {tensor: array.texture for tensor, array in kept.items()}
         drawn = self._draw(textures, _ANY_SAMPLES_PASSED, self._checks)
         self._shared.stats.dispatches += len(self._draws)
+        self._shared.stats.bytes_moved += self._stored
         if any(drawn):
             raise failure([self._plan.steps[at] for at in self._checks], drawn)
         return [
@@ -128,6 +129,7 @@ class Passes:
         for tensor, feed in zip(self._plan.inputs, feeds, strict=True):
             if isinstance(feed, np.ndarray):
                 textures[tensor].write(packing.pack(feed, tensor.storage))
+                self._shared.stats.bytes_moved += feed.nbytes
             elif isinstance(feed, GlArray) and feed.texture.gpu is self._gpu:
                 textures[tensor] = feed.texture
             else:
@@ -200,7 +202,7 @@ class Passes:
             finally:
                 self._shared.drop_unused()
         self._pace.resize(symbols)
-        self._symbols, self._shapes = symbols, numbers.shapes
+        self._symbols, self._shapes, self._stored = symbols, numbers.shapes, numbers.stored
 
     def _assign(self) -> None:
         """Gives each tensor the smallest texture that nothing alive is in."""

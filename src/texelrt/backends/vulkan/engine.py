@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from texelrt.backends.base import Executable, Options
+from texelrt.backends.arrays import BufferArrays
+from texelrt.backends.base import Arrays, Executable, Options
 from texelrt.backends.loading import compile_and_upload
 from texelrt.backends.memory import Arena, Pool, Weights
+from texelrt.backends.placing import Arenas
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
 from texelrt.backends.vulkan.images import ImageMemory
@@ -39,16 +41,15 @@ class VulkanEngine:
             return Arena(partial(allocate, purpose=purpose), block_bytes)
 
         self._weights = Weights(allocate, queue.copy, capabilities.binding_bytes)
-        self._resources = Resources(
-            queue,
-            stats,
+        pool, inputs = (
             Pool(allocate, block_bytes),
-            working=arena("device"),
-            inputs=arena("direct" if gpu.maps_device_memory else "device"),
-            staging=arena("staging"),
-            readback=arena("readback"),
-            images=Arena(partial(ImageMemory, gpu, stats), block_bytes),
+            arena("direct" if gpu.maps_device_memory else "device"),
         )
+        staging = inputs if gpu.maps_device_memory else arena("staging")
+        arenas = Arenas(pool, arena("device"), inputs, staging, arena("readback"))
+        images = Arena(partial(ImageMemory, gpu, stats), block_bytes)
+        self._resources = Resources(queue, stats, arenas, images)
+        self.arrays: Arrays = BufferArrays(pool, allocate, queue.copy, capabilities, stats)
 
     def load(self, plan: Plan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)

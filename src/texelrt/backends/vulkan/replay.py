@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from texelrt.backends.arrays import Bindings, Spots
 from texelrt.backends.base import Data, Stats
-from texelrt.backends.buffers import Numbers, Parameters, fixed_grid, write_array
-from texelrt.backends.memory import Arena, BufferArray, Pool, reserve_all
+from texelrt.backends.buffers import fixed_grid
+from texelrt.backends.memory import Arena, BufferArray
 from texelrt.backends.pace import Pace
+from texelrt.backends.placing import Arenas, Placing
 from texelrt.backends.status import StatusWords
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, HOST, Buffer, Copy, Queue
@@ -20,94 +21,108 @@ from texelrt.backends.vulkan.images import Image, ImageMemory, Images
 from texelrt.backends.vulkan.pipelines import DescriptorSets, Pipeline, Range
 from texelrt.errors import DeviceError
 from texelrt.plan import memory
-from texelrt.plan.memory import ALIGNMENT, Place
+from texelrt.plan.memory import ALIGNMENT
 from texelrt.plan.plan import Plan
 from texelrt.primitives.tensor import Tensor
-from texelrt.primitives.types import Array
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _WARM_UP_SECONDS = 0.03
 
 
-@dataclass
 class Resources:
     """What all of a session's plans share, since only one runs at a time."""
 
-    queue: Queue
-    stats: Stats
-    pool: Pool[Buffer]
-    working: Arena[Buffer]
-    inputs: Arena[Buffer]
-    staging: Arena[Buffer]
-    readback: Arena[Buffer]
-    images: Arena[ImageMemory]
+    def __init__(
+        self, queue: Queue, stats: Stats, arenas: Arenas[Buffer], images: Arena[ImageMemory]
+    ) -> None:
+        self.queue, self.stats, self.arenas, self.images = queue, stats, arenas, images
 
     @property
     def generation(self) -> int:
-        return (
-            self.working.generation
-            + self.inputs.generation
-            + self.staging.generation
-            + self.readback.generation
-            + self.images.generation
-        )
+        return self.arenas.generation + self.images.generation
 
     def free(self) -> None:
-        for part in (self.pool, self.working, self.inputs, self.staging, self.readback):
-            part.free()
+        self.arenas.free()
         self.images.free()
         self.queue.close()
 
 
+class _Recording:
+    """The commands for one choice of buffers."""
+
+    def __init__(self, queue: Queue, pipelines: list[Pipeline]) -> None:
+        self.sets = DescriptorSets(queue.gpu, pipelines)
+        # Literal grids save a little in each dispatch, and most sessions see one shape.
+        self.any_shape, self.one_shape = queue.allocate(), queue.allocate()
+        self.symbols: Sequence[int] | None = None  # of that one shape; None if it serves all
+
+
 class Replay:
-    """An exception may come between any two lines. So `_symbols`, `_generation` and `_transfers`
-    are made invalid before what they stand for changes, and valid only when that is complete."""
+    """An exception may come between any two lines. So `_symbols`, `_generation`, `_route` and
+    `_copies` are made invalid before what they stand for changes, and valid only when that is
+    complete."""
 
     def __init__(
         self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
     ) -> None:
         self._plan, self._pipelines, self._shared = plan, pipelines, shared
         self._queue, self._gpu = shared.queue, shared.queue.gpu
-        alive_with = memory.alive_with(plan)
+        alive_with, capabilities = memory.alive_with(plan), self._gpu.physical.capabilities
         self._images = Images(self._gpu, plan, alive_with)
-        self._alive_with = {t: c for t, c in alive_with.items() if t not in self._images.alive_with}
-        tensors = [*plan.inputs, *self._alive_with]
-        self._parameters = Parameters(plan, tensors, self._gpu.physical.capabilities.binding_bytes)
-        self._room = [0] * len(tensors)
-        self._pace = Pace(plan, self._gpu.physical.capabilities)
-        self._ranges = dict(weights)
+        alive_with = {t: c for t, c in alive_with.items() if t not in self._images.alive_with}
+        self._placing = Placing(
+            plan, alive_with, weights, shared.arenas, capabilities.binding_bytes
+        )
+        self._parameters = self._placing.parameters
+        self._pace = Pace(plan, capabilities)
+        self._grids = list(map(fixed_grid, plan.steps))
         self._symbols: Sequence[int] | None = None
         self._generation = -1
-        self._transfers: list[Any] | None = None  # the command buffers, while their copies hold
+        self._route: tuple[Spots, Sequence[bool]] | None = None
+        self._copies: list[list[Copy] | None] = [None, None]  # that `_transfers` hold
         self._status = StatusWords(plan, self._gpu.physical.limits.minStorageBufferOffsetAlignment)
         self._buffers: list[Buffer] = []
-        self._commands = [self._queue.allocate() for _ in range(5)]
-        self._any_shape, self._one_shape, self._part, self._upload, self._download = self._commands
-        self._main = self._any_shape
-        self._recorded_for: Sequence[int] | None = None
-        self._sets = DescriptorSets(self._gpu, pipelines)
+        self._part, *self._transfers = (self._queue.allocate() for _ in range(3))
+        self._bindings: Bindings[_Recording] = Bindings(len(plan.steps))
+        self._recordings: list[_Recording] = []
 
     def run(
         self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
     ) -> list[Data]:
+        placing, stats = self._placing, self._shared.stats
         self._queue.settle()
-        if symbols != self._symbols or self._generation != self._shared.generation:
+        if symbols != self._symbols:
             self._resize(symbols)
-        kept = self._keep(resident) if True in resident else {}
+        kept = placing.keep(resident, self._bindings.least)
+        route = self._bindings.spots(feeds, kept), resident
+        if route != self._route or self._generation != self._shared.generation:
+            self._reroute(route, [*feeds, *kept])
         if status := self._status.clear:
             self._words[:] = status
             self._buffers[1].publish()
+        stats.bytes_moved += placing.stage(feeds)
         submit = self._run_in_parts if self._pace.is_long else self._queue.run
-        submit(self._transfer(feeds, kept))
-        self._shared.stats.dispatches += len(self._pipelines)
+        submit(self._commands(feeds, kept))
+        stats.dispatches += len(self._pipelines)
         for buffer, size in self._incoherent:
             buffer.fetch(size)
         if status:
             self._status.check(self._words)
-        return [
-            kept[at] if at in kept else view.astype(dtype)
-            for at, (view, dtype) in enumerate(self._results)
-        ]
+        return [array or placing.result(at) for at, array in enumerate(kept)]
+
+    def _commands(
+        self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None]
+    ) -> list[Any]:
+        recording, copies = self._recording, self._placing.copies(feeds, kept)
+        literal = recording.symbols is None or recording.symbols == self._symbols
+        self._main = recording.one_shape if literal else recording.any_shape
+        for at, wanted in enumerate(copies):
+            if wanted and wanted != self._copies[at]:
+                self._copies[at] = None
+                self._queue.record_copies(self._transfers[at], wanted)
+                self._copies[at] = wanted
+        upload, download = self._transfers
+        return [upload] * bool(copies[0]) + [self._main] + [download] * bool(copies[1])
 
     def _run_in_parts(self, commands: Sequence[Any]) -> None:
         """Parts are recorded as they go, which costs little beside so much work."""
@@ -122,36 +137,15 @@ class Replay:
             self._queue.run([*before, self._part, *after])
 
     def _resize(self, symbols: Sequence[int]) -> None:
-        self._symbols = self._transfers = None
-        numbers = self._numbers = self._parameters.evaluate(symbols)
-        self._allocate()
+        self._symbols = None
         generation, self._generation = self._generation, -1
-        outgrown = self._images.grow(symbols) | any(map(int.__gt__, numbers.sizes, self._room))
-        if outgrown or generation != self._shared.generation:
-            self._room = self._parameters.grown(self._room, numbers)
-            try:
-                self._arrange()
-            except DeviceError:
-                self._forget_room()
-                raise
-            self._record(self._any_shape)
-            # Literal grids save a little in each dispatch, and most sessions see one shape.
-            self._record(self._one_shape, literal=True)
-            self._recorded_for = symbols
-            self._shared.stats.recordings += 1
-        self._generation = self._shared.generation
-        self._buffers[0].bytes[: numbers.parameters.nbytes] = numbers.parameters.view(np.uint8)
-        self._main = self._one_shape if symbols == self._recorded_for else self._any_shape
-        self._results = self._result_views(numbers)
-        self._incoherent = self._to_fetch()
+        fits = self._placing.resize(symbols) & (not self._images.grow(symbols))
+        self._generation = generation if fits else -1
+        self._allocate()
+        parameters = self._placing.numbers.parameters
+        self._buffers[0].bytes[: parameters.nbytes] = parameters.view(np.uint8)
         self._pace.resize(symbols)
         self._symbols = symbols
-
-    def _forget_room(self) -> None:
-        """After the memory ran out, a smaller shape must not ask for as much again."""
-        self._room = [0] * len(self._room)
-        self._images.destroy()
-        self._images = Images(self._gpu, self._plan, self._images.alive_with)
 
     def _allocate(self) -> None:
         stats = self._shared.stats
@@ -163,37 +157,59 @@ class Replay:
                 self._buffers.append(Buffer(self._gpu, size, "readback", stats))
             self._words = self._buffers[1].bytes.data
 
+    def _reroute(self, route: tuple[Spots, Sequence[bool]], arrays: Sequence[Data | None]) -> None:
+        self._route = None
+        generation, self._generation = self._generation, -1
+        if not self._placing.route(route[0], arrays) or generation != self._shared.generation:
+            self._arrange()
+        self._generation = self._shared.generation
+        if found := self._bindings.find(route[0]):
+            self._recording = found
+        else:
+            self._record_for(route[0])
+        self._route = route
+
+    def _arrange(self) -> None:
+        self._bindings.clear()
+        block = self._gpu.physical.block_bytes
+        try:
+            self._placing.arrange(block, block)
+            places = self._placing.working | self._images.arrange(self._shared.images)
+        except DeviceError:
+            self._symbols = None
+            self._placing.forget()
+            self._images.destroy()
+            self._images = Images(self._gpu, self._plan, self._images.alive_with)
+            raise
+        self._waits = memory.barriers(self._plan, places)
+        self._incoherent = self._to_fetch()
+
     def _to_fetch(self) -> list[tuple[Buffer, int]]:
         """What a run writes for the host to memory that is not coherent: a buffer, and how much."""
-        written = zip(self._shared.readback.blocks, memory.block_sizes(self._outputs), strict=False)
+        sizes = memory.block_sizes(self._placing.outputs.values())
+        written = zip(self._shared.arenas.readback.blocks, sizes, strict=False)
         status = [(buffer, buffer.size) for buffer in self._buffers[1:]]
         return [pair for pair in (*written, *status) if not pair[0].coherent]
 
-    def _arrange(self) -> None:
-        plan, shared, block = self._plan, self._shared, self._gpu.physical.block_bytes
-        room = dict(zip(self._parameters.tensors, self._room, strict=True))
-        self._working = memory.arrange(room, self._alive_with, block)
-        self._inputs = memory.side_by_side((room[tensor] for tensor in plan.inputs), block)
-        self._outputs = memory.side_by_side((room[tensor] for tensor in plan.outputs), block)
-        writable = shared.inputs if self._gpu.maps_device_memory else shared.staging
-        inputs = dict.fromkeys([shared.inputs, writable], self._inputs)
-        reserve_all(
-            {shared.working: self._working.values(), shared.readback: self._outputs, **inputs}
-        )
-        self._feeds = [writable.blocks[p.block].bytes[p.offset :] for p in self._inputs]
-        self._ranges |= {t: _range(shared.working, place) for t, place in self._working.items()}
-        self._ranges |= {
-            t: _range(shared.inputs, p) for t, p in zip(plan.inputs, self._inputs, strict=True)
-        }
-        self._working |= self._images.arrange(shared.images)
-        self._sets.write([self._bindings(at) for at in range(len(plan.steps))])
+    def _record_for(self, spots: Spots) -> None:
+        ranges, used = self._placing.bound(spots, self._gpu), self._bindings.make_room()
+        if len(used) == len(self._recordings):
+            self._recordings.append(_Recording(self._queue, self._pipelines))
+        recording = self._recording = next(x for x in self._recordings if x not in used)
+        recording.sets.write([self._bound(at, ranges) for at in range(len(self._pipelines))])
+        self._record(recording.one_shape, literal=True)
+        recording.symbols = None if all(self._grids) else self._symbols
+        if recording.symbols is not None:
+            self._record(recording.any_shape)
+        self._shared.stats.recordings += 1
+        self._bindings.add(spots, recording)
 
-    def _bindings(self, at: int) -> list[Range | Image]:
+    def _bound(self, at: int, ranges: dict[Tensor, Range]) -> list[Range | Image]:
         step = self._plan.steps[at]
         size = memory.aligned(4 * len(step.program.uniforms) or 4)
         uniforms: list[Range | Image] = [(self._buffers[0], self._parameters.uniforms[at], size)]
         return uniforms + [
-            (self._images.made.get(tensor) or self._ranges[tensor])
+            (self._images.made.get(tensor) or ranges[tensor])
             if tensor
             else (self._buffers[1], *self._status.place(at))
             for tensor in step.program.tensors
@@ -206,7 +222,8 @@ class Replay:
         part: range | None = None,
         literal: bool = False,
     ) -> None:
-        queue, waits = self._queue, memory.barriers(self._plan, self._working)
+        queue, waits, sets = self._queue, self._waits, self._recording.sets.sets
+        numbers = self._placing.numbers.parameters.tolist()
         queue.begin(commands)
         queue.barrier(commands, (COMPUTE,), (COMPUTE,))
         if timestamps:
@@ -215,25 +232,18 @@ class Replay:
                 commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, 0
             )
         for at in part or range(len(waits)):
-            step, pipeline = self._plan.steps[at], self._pipelines[at]
+            pipeline, offset = self._pipelines[at], self._parameters.grids[at]
             if waits[at] or timestamps:
                 queue.barrier(commands, (COMPUTE,), (COMPUTE,))
-            self._images.take_over(commands, step)
+            self._images.take_over(commands, self._plan.steps[at])
             lib.vkCmdBindPipeline(commands, _BIND_POINT, pipeline.handle)
             lib.vkCmdBindDescriptorSets(
-                commands, _BIND_POINT, pipeline.layout, 0, 1, self._sets.sets + at, 0, NULL
+                commands, _BIND_POINT, pipeline.layout, 0, 1, sets + at, 0, NULL
             )
-            start = self._parameters.grids[at] // 4
-            if (
-                grid := self._numbers.parameters[start : start + 2].tolist()
-                if literal
-                else fixed_grid(step)
-            ):
+            if grid := numbers[offset // 4 : offset // 4 + 2] if literal else self._grids[at]:
                 lib.vkCmdDispatch(commands, *grid, 1)
             else:
-                lib.vkCmdDispatchIndirect(
-                    commands, self._buffers[0].handle, self._parameters.grids[at]
-                )
+                lib.vkCmdDispatchIndirect(commands, self._buffers[0].handle, offset)
             if timestamps:
                 lib.vkCmdWriteTimestamp(
                     commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, at + 1
@@ -241,67 +251,6 @@ class Replay:
         if self._status.clear:
             queue.barrier(commands, (COMPUTE,), (HOST,))
         queue.end(commands)
-
-    def _result_views(self, numbers: Numbers) -> list[tuple[Array, Any]]:
-        blocks = self._shared.readback.blocks
-        return [
-            (
-                np.ndarray(shape, tensor.storage.dtype, blocks[place.block].bytes, place.offset),
-                tensor.dtype,
-            )
-            for tensor, shape, place in zip(
-                self._plan.outputs, numbers.shapes, self._outputs, strict=True
-            )
-        ]
-
-    def _keep(self, resident: Sequence[bool]) -> dict[int, BufferArray[Buffer]]:
-        outputs, shapes = self._plan.outputs, self._numbers.shapes
-        return self._shared.pool.arrays(
-            {at: (outputs[at], shapes[at]) for at, stays in enumerate(resident) if stays}
-        )
-
-    def _transfer(self, feeds: Sequence[Data], kept: dict[int, BufferArray[Buffer]]) -> list[Any]:
-        """Writes the inputs, and gives the command buffers of a run."""
-        on_device = bool(kept)
-        for into, feed in zip(self._feeds, feeds, strict=True):
-            if isinstance(feed, np.ndarray):
-                write_array(into, feed, feed.dtype)
-            else:
-                on_device = True
-        if on_device or self._transfers is None:
-            self._transfers = None
-            uploads = self._uploads(feeds)
-            if uploads:
-                self._queue.record_copies(self._upload, uploads)
-            self._queue.record_copies(self._download, self._downloads(kept))
-            commands = [self._upload] * bool(uploads) + [self._main, self._download]
-            self._transfers = None if on_device else commands
-            return commands
-        return self._transfers
-
-    def _uploads(self, feeds: Sequence[Data]) -> list[Copy]:
-        copies: list[Copy] = []
-        for feed, place, size in zip(feeds, self._inputs, self._numbers.sizes, strict=False):
-            target = self._shared.inputs.blocks[place.block], place.offset
-            if isinstance(feed, BufferArray):
-                copies.append((feed.lease.buffer, feed.offset, *target, size))
-            elif not self._gpu.maps_device_memory:
-                copies.append(
-                    (self._shared.staging.blocks[place.block], place.offset, *target, size)
-                )
-        return copies
-
-    def _downloads(self, kept: dict[int, BufferArray[Buffer]]) -> list[Copy]:
-        copies: list[Copy] = []
-        for at, (tensor, place) in enumerate(zip(self._plan.outputs, self._outputs, strict=True)):
-            source, size = self._ranges[tensor][:2], self._results[at][0].nbytes
-            if at in kept:
-                copies.append((*source, kept[at].lease.buffer, kept[at].offset, size))
-            else:
-                copies.append(
-                    (*source, self._shared.readback.blocks[place.block], place.offset, size)
-                )
-        return copies
 
     def profile(self, symbols: Sequence[int], feeds: Sequence[Data]) -> list[float]:
         gpu, count = self._gpu, len(self._pipelines) + 1
@@ -334,12 +283,11 @@ class Replay:
         return list((np.median(runs, axis=0) * gpu.physical.limits.timestampPeriod * 1e-9).tolist())
 
     def close(self) -> None:
-        self._queue.release(self._commands)
-        self._sets.destroy()
+        self._queue.release([self._part, *self._transfers])
+        while self._recordings:
+            recording = self._recordings.pop()
+            self._queue.release([recording.any_shape, recording.one_shape])
+            recording.sets.destroy()
         self._images.destroy()
         for buffer in self._buffers:
             buffer.free()
-
-
-def _range(arena: Arena[Buffer], place: Place) -> Range:
-    return arena.blocks[place.block], place.offset, place.size

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from texelrt.backends.base import Executable, Options
+from texelrt.backends.arrays import BufferArrays
+from texelrt.backends.base import Arrays, Executable, Options
 from texelrt.backends.loading import compile_and_upload
 from texelrt.backends.memory import Weights
 from texelrt.backends.shaders import ShaderStore
@@ -25,6 +26,8 @@ class WebGpuEngine:
         self._shaders = ShaderStore(options, partial(compile_pipeline, gpu), source=wgsl.write)
         self._resources = Resources(gpu, options.stats)
         self._weights = Weights(self._resources.allocate, gpu.copy, capabilities.binding_bytes)
+        pool, allocate = self._resources.arenas.pool, self._resources.allocate
+        self.arrays: Arrays = BufferArrays(pool, allocate, gpu.copy, capabilities, options.stats)
 
     def load(self, plan: Plan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
@@ -33,4 +36,4 @@ class WebGpuEngine:
     def close(self) -> None:
         self._shaders.compiled.clear()
         self._weights.free()
-        self._resources.free()
+        self._resources.arenas.free()

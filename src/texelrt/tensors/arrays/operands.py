@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -18,6 +19,7 @@ from texelrt.tensors import trace
 from texelrt.tensors.dispatch import ints, op
 from texelrt.tensors.held import Held, host_array, host_copy, wrap
 from texelrt.tensors.integers import TracedInt, is_integer, is_readable
+from texelrt.tensors.stateful import Stateful
 
 if TYPE_CHECKING:
     from texelrt.tensors.tensor import Tensor
@@ -50,7 +52,7 @@ def as_dtype(dtype: Any) -> DType:
 
 def _typed(value: Any) -> tuple[DType, bool]:
     """Its type, and whether it keeps it. Numbers, lists and float64 arrays follow the others."""
-    if isinstance(value, Held):
+    if isinstance(value, Held | Stateful):
         return value.dtype, True
     if isinstance(value, np.ndarray | np.generic):
         dtype = value.dtype.newbyteorder("=")
@@ -70,7 +72,7 @@ def _typed(value: Any) -> tuple[DType, bool]:
 def _holds_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_tensors, value))
-    return isinstance(value, Held | TracedInt)
+    return isinstance(value, Held | Stateful | TracedInt)
 
 
 def promoted(a: DType, b: DType) -> DType:
@@ -107,6 +109,8 @@ def holds(dtype: DType, number: Any) -> bool:
 
 def operand(value: Any, dtype: DType | None = None) -> Held | Array:
     """The value in a type, by default its own. An array of that type is not copied."""
+    if isinstance(value, Stateful):
+        value = operator.getitem(value, ...)  # type: ignore[call-overload]
     own, firm = _typed(value)
     dtype = own if dtype is None else dtype
     if isinstance(value, TracedInt):

@@ -1,0 +1,145 @@
+"""Arrays that stay on the device, and how they reach a plan's shaders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from texelrt.backends.base import Data, Stats
+from texelrt.backends.buffers import write_array
+from texelrt.backends.memory import Buffer, BufferArray, Pool
+from texelrt.errors import UnsupportedError
+from texelrt.kernels.kernel import Capabilities
+from texelrt.kernels.storage import Linear
+from texelrt.plan.memory import aligned
+from texelrt.primitives import types
+from texelrt.primitives.types import Array, DType
+
+Recording = TypeVar("Recording")
+# For each input and then each output: the buffer and offset that are bound, or None for a copy.
+Spots: TypeAlias = tuple[tuple[Any, int] | None, ...]
+
+_STAGED_BYTES = 2**26
+_MOST_RECORDINGS = 4
+# An array is bound if it has this many bytes for each step of the plan. Other buffers need another
+# recording, so the second bound takes over when they come run after run.
+_WORTH_BINDING, _WORTH_RECORDING, _PATIENCE = 2**12, 2**18, 16
+
+
+def stored_type(dtype: DType, capabilities: Capabilities) -> DType:
+    """The type in which kernels write a tensor of this one."""
+    if dtype == types.FLOAT16 and capabilities.half_storage:
+        return dtype
+    type = types.compute_type(dtype)
+    return types.NUMPY["u32" if type == "bool" else type]
+
+
+class BufferArrays(Generic[Buffer]):
+    """Makes the arrays that are written in place. Each has a buffer to itself, since WebGPU lets
+    no dispatch read one part of a buffer and write another."""
+
+    def __init__(
+        self,
+        pool: Pool[Buffer],
+        allocate: Callable[[int, Literal["staging"]], Buffer],
+        copy: Callable[[Sequence[tuple[Buffer, int, Buffer, int, int]]], None],
+        capabilities: Capabilities,
+        stats: Stats,
+    ) -> None:
+        self._pool, self._allocate, self._copy = pool, allocate, copy
+        self._capabilities, self._stats = capabilities, stats
+
+    def _new(self, shape: tuple[int, ...], dtype: DType, storage: Linear) -> BufferArray[Buffer]:
+        size, most = math.prod(shape) * storage.dtype.itemsize, self._capabilities.binding_bytes
+        if size > most:
+            raise UnsupportedError(
+                f"a state of the shape {list(shape)} needs {size:,} bytes; the device binds at "
+                f"most {most:,}, so use several"
+            )
+        array = BufferArray(self._pool.lease(aligned(size), exact=True), 0, shape, dtype, storage)
+        array.worth = math.inf
+        return array
+
+    def owns(self, data: Data) -> bool:
+        return isinstance(data, BufferArray) and data.worth == math.inf
+
+    def own(self, data: Data) -> BufferArray[Buffer]:
+        if not isinstance(data, BufferArray):
+            assert isinstance(data, np.ndarray)
+            return self._uploaded(data)
+        array = self._new(data.shape, data.dtype, data.storage)
+        self._copy([(*data.spot, *array.spot, data.bytes)])
+        self._stats.bytes_moved += data.bytes
+        return array
+
+    def _uploaded(self, data: Array) -> BufferArray[Buffer]:
+        stored = stored_type(data.dtype, self._capabilities)
+        array = self._new(data.shape, data.dtype, Linear(stored))
+        flat, step = data.reshape(-1), _STAGED_BYTES // stored.itemsize
+        staging = self._allocate(aligned(min(array.bytes, _STAGED_BYTES)), "staging")
+        try:
+            for at in range(0, flat.size, step):
+                part, offset = flat[at : at + step], at * stored.itemsize
+                write_array(staging.bytes, part, stored)
+                self._copy([(staging, 0, array.lease.buffer, offset, part.size * stored.itemsize)])
+        finally:
+            staging.free()
+        self._stats.bytes_moved += array.bytes
+        return array
+
+    def resized(self, wanted: Sequence[tuple[Any, int, int]]) -> list[BufferArray[Buffer]]:
+        arrays, copies = [], []
+        for old, axis, length in wanted:
+            shape = (*old.shape[:axis], length, *old.shape[axis + 1 :])
+            arrays.append(new := self._new(shape, old.dtype, old.storage))
+            runs = math.prod(shape[:axis])
+            before, after = old.bytes // runs, new.bytes // runs
+            source, target, size = old.lease.buffer, new.lease.buffer, min(before, after)
+            copies += [
+                (source, old.offset + at * before, target, at * after, size) for at in range(runs)
+            ]
+            self._stats.bytes_moved += runs * size
+        self._copy(copies)
+        return arrays
+
+
+class Bindings(Generic[Recording]):
+    """Chooses which arrays a plan uses where they lie, and keeps a recording for each choice."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self.least, self._misses = steps, _WORTH_BINDING * steps, 0
+        self._recordings: list[tuple[Spots, Recording]] = []  # the newest is first
+
+    def spots(self, feeds: Sequence[Data], kept: Sequence[BufferArray[Any] | None]) -> Spots:
+        least = self.least
+        return tuple(
+            [
+                array.spot if type(array) is BufferArray and array.worth >= least else None
+                for array in (*feeds, *kept)
+            ]
+        )
+
+    def find(self, spots: Spots) -> Recording | None:
+        recordings = self._recordings
+        for at, entry in enumerate(recordings):
+            if entry[0] == spots:
+                recordings[: at + 1], self._misses = (entry, *recordings[:at]), 0
+                return entry[1]
+        self._misses += 1
+        if self._misses > _PATIENCE:
+            self.least = _WORTH_RECORDING * self._steps
+        return None
+
+    def add(self, spots: Spots, recording: Recording) -> None:
+        self._recordings = [(spots, recording), *self._recordings[: _MOST_RECORDINGS - 1]]
+
+    def make_room(self) -> list[Recording]:
+        """Drops the oldest if there are enough, and gives those that are left."""
+        del self._recordings[_MOST_RECORDINGS - 1 :]
+        return [recording for _, recording in self._recordings]
+
+    def clear(self) -> None:
+        self._recordings = []
