@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from texelrt import compat, functional
     from texelrt import numpy as numpy  # not in __all__, where it would hide NumPy
     from texelrt.backends import devices
+    from texelrt.language.model import LanguageModel
     from texelrt.pytorch import from_torch
     from texelrt.session import InferenceSession
     from texelrt.tensors.jit import jit
@@ -29,6 +30,7 @@ __all__ = [
     "DeviceError",
     "InferenceSession",
     "InputError",
+    "LanguageModel",
     "ModelError",
     "OptionError",
     "State",
@@ -48,6 +50,7 @@ __all__ = [
 _LAZY = {
     "InferenceSession": "texelrt.session",
     "State": "texelrt.tensors.state",
+    "LanguageModel": "texelrt.language.model",
     "Tensor": "texelrt.tensors.tensor",
     "devices": "texelrt.backends",
     "from_torch": "texelrt.pytorch",

@@ -25,6 +25,7 @@ class Device:
     kind: str  # "discrete", "integrated", "virtual", "software", "host" or "other"
     driver: str
     features: tuple[str, ...] = ()
+    memory: int = 0  # the most bytes that it can hold, or 0 if its driver does not say
 
 
 @dataclass

@@ -10,12 +10,13 @@ from typing import Annotated
 import typer
 
 import texelrt
-from texelrt.cli import bench, check, demo, devices, execute, flags, inspect, run, tune
+from texelrt.cli import bench, chat, check, demo, devices, execute, flags, inspect, run, tune
 from texelrt.cli.display import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     demo.demo,
+    chat.chat,
     devices.devices,
     run.run,
     bench.bench,

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from texelrt.cli import bench_language as language
 from texelrt.cli import options
 from texelrt.cli.display import device_line, milliseconds, say, table
 
@@ -32,13 +33,21 @@ def bench(
     trace: Trace = None,
     backend: options.Backend = "auto",
     device: options.Device = None,
-    precision: options.Precision = "f32",
+    precision: language.Precision = None,
     strict: options.Strict = False,
     flag: options.Flag = None,
+    depths: language.Depths = None,
+    prompt_tokens: language.PromptTokens = 512,
+    tokens: language.Tokens = 128,
 ) -> None:
-    """Time a model, from NumPy arrays in to NumPy arrays out."""
+    """Time a model, from NumPy arrays in to NumPy arrays out, or a .gguf file's tokens."""
     from texelrt.cli.feeds import make_feeds
 
+    if language.is_language_model(model):
+        chosen = options.session_options(backend, device, precision, strict, flag)
+        sizes = depths or [0], prompt_tokens, tokens, runs or 3
+        return language.bench_language(model, *sizes, profile, trace, chosen)
+    precision = precision or "f32"
     start = perf_counter()
     with options.open_session(model, backend, device, precision, strict, flag) as session:
         load = perf_counter() - start

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -59,12 +59,18 @@ def open_session(
     model: str,
     backend: str,
     device: str | None,
-    precision: str,
+    precision: str | None,
     strict: bool,
     flag: list[str] | None,
 ) -> InferenceSession:
-    flags = texelrt.flags.resolve(**pairs("--flag", flag))
-    chosen = device_choice(device)
     return texelrt.InferenceSession(
-        model, backend=backend, device=chosen, precision=precision, strict=strict, **vars(flags)
+        model, **session_options(backend, device, precision, strict, flag)
     )
+
+
+def session_options(
+    backend: str, device: str | None, precision: str | None, strict: bool, flag: list[str] | None
+) -> dict[str, Any]:
+    flags = texelrt.flags.resolve(**pairs("--flag", flag))
+    found = {"backend": backend, "device": device_choice(device), "strict": strict, **vars(flags)}
+    return found if precision is None else {**found, "precision": precision}

@@ -84,9 +84,16 @@ class Physical:
         self.kind = _KINDS[properties.deviceType]
         self.dialect = self._dialect()
         self.capabilities = self._capabilities()
-        self.device = Device(
-            "vulkan", index, _text(properties.deviceName), self.kind, self._driver(), self._names()
-        )
+        name, driver = _text(properties.deviceName), self._driver()
+        self.device = Device("vulkan", index, name, self.kind, driver, self._names(), self._bytes())
+
+    def _bytes(self) -> int:
+        """A GPU that shares the host's memory may call only a small part of it its own."""
+        memory = self._new("VkPhysicalDeviceMemoryProperties")
+        lib.vkGetPhysicalDeviceMemoryProperties(self.handle, memory)
+        heaps = list(memory.memoryHeaps)[: memory.memoryHeapCount]
+        own = [heap for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
+        return int(sum(heap.size for heap in (own if self.kind == "discrete" else heaps)))
 
     def _query(self, name: str) -> Any:
         struct = self._new(f"VkPhysicalDevice{name}")

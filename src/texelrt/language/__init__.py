@@ -1,0 +1,1 @@
+"""Language models: their files, their families, tokenizers, sampling and chat."""

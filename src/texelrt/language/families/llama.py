@@ -1,0 +1,35 @@
+"""Llama 1 to 3, Mistral and SmolLM2."""
+
+from texelrt.language.families.network import Layer, Network
+from texelrt.language.layers import Cache, attend, heads, silu
+from texelrt.language.parts import Parts
+from texelrt.tensors.tensor import Tensor
+
+
+class Llama(Network):
+    defaults = {"rms_norm_eps": 1e-6}
+
+    def layer(self, parts: Parts, at: int) -> Layer:
+        c, block = self.config, f"blk.{at}"
+        c.require("hidden_act", "silu", "swish")
+        first_norm = parts.norm(f"{block}.attn_norm", c.width)
+        query = parts.linear(f"{block}.attn_q", c.width, c.heads * c.head)
+        key = parts.linear(f"{block}.attn_k", c.width, c.shared_heads * c.head)
+        value = parts.linear(f"{block}.attn_v", c.width, c.shared_heads * c.head)
+        output = parts.linear(f"{block}.attn_output", c.heads * c.head, c.width)
+        second_norm = parts.norm(f"{block}.ffn_norm", c.width)
+        gate = parts.linear(f"{block}.ffn_gate", c.width, c.hidden)
+        up = parts.linear(f"{block}.ffn_up", c.width, c.hidden)
+        down = parts.linear(f"{block}.ffn_down", c.hidden, c.width)
+        # A GGUF file of this family has the rows of its queries and keys in another order.
+        rotate = parts.rotary(interleaved=c.is_gguf)
+        window = None if c.settings["model_type"] == "llama" else c.window(at)
+
+        def run(x: Tensor, cache: Cache, start: int) -> Tensor:
+            h = first_norm(x)
+            q, k, v = (heads(project(h), c.head) for project in (query, key, value))
+            x = x + output(attend(rotate(q, start), rotate(k, start), v, cache, start, window))
+            h = second_norm(x)
+            return x + down(silu(gate(h)) * up(h))
+
+        return run
