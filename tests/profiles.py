@@ -25,7 +25,7 @@ PROFILES = {
 
 def assert_within(plan, profile):
     for step in plan.steps:
-        shader = step.program.shader
+        shader = step.shader
         shared = [4 * m.length * width(m.type) for m in shader.variables if m.space == "shared"]
         assert shader.workgroup <= profile.invocations, shader.key
         assert sum(shared) <= profile.shared_bytes, shader.key

@@ -9,7 +9,7 @@ import numpy as np
 from texelrt.backends.buffers import Parameters, write_array, write_weights
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.plan import memory as placing
-from texelrt.plan.status import failure
+from texelrt.plan.flat import Reported
 from texelrt.primitives import scalar
 from texelrt.primitives.types import NUMPY
 from texelrt.shader.ir import width
@@ -63,16 +63,16 @@ class _Executable:
         written = set()
         for at in _reordered(placing.barriers(plan, places)):
             step, status = plan.steps[at], np.zeros(4, np.uint32)
-            for tensor in set(step.tensors).intersection(places) - written:
+            for tensor in set(step.slots).intersection(places) - written:
                 words[tensor][:] = POISON
                 written.add(tensor)
-            buffers = [status if t is None else words[t] for t in step.program.tensors]
+            buffers = [status if t is None else words[t] for t in step.bound]
             uniforms = numbers.parameters[self.parameters.uniforms[at] // 4 :]
             grid = numbers.parameters[self.parameters.grids[at] // 4 :][:2].tolist()
             assert 0 < min(grid) <= max(grid) <= 65535, grid
-            dispatch(step.program.shader, buffers, uniforms, grid)
+            dispatch(step.shader, buffers, uniforms, grid)
             if status[0]:
-                raise failure([step], [int(status[0])])
+                raise Reported({at: int(status[0])})
         self.stats.dispatches += len(plan.steps)
         return [
             np.ndarray(shape, tensor.storage.dtype, words[tensor]).astype(tensor.dtype)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from gpu_tools import open_session
@@ -21,9 +22,9 @@ def shaders_of(**flags):
         with open_session(model, precision=precision, **flags) as session:
             engine = session._context.engine
             engine.target.capabilities = replace(engine.target.capabilities, matrix=None)
-            engine.load = plans.append
+            engine.load = lambda plan: plans.append(plan) or Mock()
             session.warmup(feeds)
-    return {step.program.shader.key: step.program.shader for p in plans for step in p.steps}
+    return {step.shader.key: step.shader for p in plans for step in p.steps}
 
 
 @pytest.fixture(scope="module")

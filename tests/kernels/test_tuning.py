@@ -20,7 +20,7 @@ def test_a_clear_winner_serves_later_sessions(monkeypatch, tmp_path, second, cha
         default = key_of(session)
 
         def clock(replay, symbols, feeds):
-            return [1.0 if s.program.shader.key == default else second for s in replay._plan.steps]
+            return [1.0 if s.shader.key == default else second for s in replay._plan.steps]
 
         monkeypatch.setattr(Replay, "profile", clock)
         result = session.tune(FEEDS, tries=2)

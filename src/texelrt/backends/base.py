@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from texelrt.backends.listing import Listing
 from texelrt.cache import DiskCache
 from texelrt.flags import Flags
-from texelrt.kernels.kernel import Target
-from texelrt.plan.plan import Plan
 from texelrt.primitives.types import Array, DType
+
+if TYPE_CHECKING:  # a driver starts before these are imported
+    from texelrt.kernels.kernel import Target
+    from texelrt.plan.flat import FlatPlan
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Engine(Protocol):
     target: Target
     arrays: Arrays
 
-    def load(self, plan: Plan) -> Executable: ...
+    def load(self, plan: FlatPlan) -> Executable: ...
 
     def close(self) -> None: ...
 

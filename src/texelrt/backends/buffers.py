@@ -10,27 +10,28 @@ import numpy as np
 
 from texelrt.backends import workers
 from texelrt.errors import InputError, UnsupportedError
-from texelrt.kernels.kernel import axes_in_memory
 from texelrt.kernels.storage import Linear
+from texelrt.plan.flat import FlatPlan, Launch, Slot
 from texelrt.plan.folding import array_key
 from texelrt.plan.memory import aligned, grown
-from texelrt.plan.plan import Plan, Step
 from texelrt.primitives import types
-from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array, DType
-from texelrt.sizes.size import Dim, hint
 
 _PIECE = 2**19  # elements that one thread packs at a time
 _SHARED_COPY_BYTES = 2**22
 _COPIERS = 3
 
 
-def weight_key(tensor: Tensor) -> Hashable:
+def weight_key(tensor: Slot) -> Hashable:
     """Equal for a constant that two plans store alike."""
     assert tensor.array is not None
     if isinstance(tensor.storage, Linear):  # a tied embedding and its transpose are the same bytes
-        return array_key(tensor.array.transpose(axes_in_memory(tensor))), tensor.storage
-    return array_key(tensor.array), axes_in_memory(tensor), tensor.storage
+        return array_key(tensor.array.transpose(tensor.order)), tensor.storage
+    return array_key(tensor.array), tensor.order, tensor.storage
+
+
+def weight_bytes(tensor: Slot) -> int:
+    return int(tensor.storage.bytes(tensor.array))  # which asks only for a shape and a size
 
 
 def write_array(into: Array, array: Array, dtype: DType) -> None:
@@ -66,12 +67,12 @@ def _copy_in_threads(into: Array, data: Array) -> None:
     workers.share(lambda piece: np.copyto(into[piece], data[piece]), pieces, _COPIERS)
 
 
-def write_weights(targets: Sequence[tuple[Array, Tensor]]) -> None:
+def write_weights(targets: Sequence[tuple[Array, Slot]]) -> None:
     """Packs each constant into its bytes, in the layout that the planner chose."""
     pieces = []
     for into, tensor in targets:
         assert tensor.array is not None
-        array, dtype = tensor.array.transpose(axes_in_memory(tensor)), tensor.storage.dtype
+        array, dtype = tensor.array.transpose(tensor.order), tensor.storage.dtype
         if array.size <= _PIECE or types.bits(dtype) < 8:
             pieces.append((into, array, dtype))
             continue
@@ -94,26 +95,24 @@ class Numbers(NamedTuple):
 class Parameters:
     """Lays out a plan's uniform blocks and grids in one buffer, and computes them for a shape."""
 
-    def __init__(self, plan: Plan, tensors: Sequence[Tensor], binding_bytes: int) -> None:
+    def __init__(self, plan: FlatPlan, tensors: Sequence[Slot], binding_bytes: int) -> None:
         self._binding_bytes = binding_bytes
-        self._dims: dict[Dim, int] = {}
+        self._dims: dict[int, int] = {}
         self._slots: list[int] = []
         self._starts: dict[tuple[int, ...], int] = {}
-        self.uniforms = [self._block(step.program.uniforms or [0], aligned) for step in plan.steps]
-        self.grids = [self._block([*step.program.grid, 1], int) for step in plan.steps]
+        self.uniforms = [self._block(step.uniforms or [plan.one], aligned) for step in plan.steps]
+        self.grids = [self._block([*step.grid, plan.one], int) for step in plan.steps]
         self.bytes, self._narrow = aligned(4 * len(self._slots)), len(self._dims)
-        sizes: dict[Dim, int] = {}  # layers repeat, so few are distinct
-        self.size_of = {t: sizes.setdefault(t.storage.bytes(t), len(sizes)) for t in tensors}
+        sizes: dict[int, int] = {}  # layers repeat, so few are distinct
+        self.size_of = {t: sizes.setdefault(t.bytes, len(sizes)) for t in tensors}
         self._shapes = [self._positions(tensor.shape) for tensor in plan.outputs]
-        kernels = dict.fromkeys(step.kernel for step in plan.steps)
-        stored = sum(kernel.size * (kernel.out.storage.bits // 8) for kernel in kernels)
-        self._evaluate = plan.scope.function([*self._dims, *sizes, stored])
+        self._evaluate = plan.sizes.function([*self._dims, *sizes, plan.stored])
         self._take = np.array(self._slots)
 
-    def _positions(self, dims: Sequence[Dim]) -> tuple[int, ...]:
+    def _positions(self, dims: Sequence[int]) -> tuple[int, ...]:
         return tuple(self._dims.setdefault(dim, len(self._dims)) for dim in dims)
 
-    def _block(self, dims: Sequence[Dim], align: Callable[[int], int]) -> int:
+    def _block(self, dims: Sequence[int], align: Callable[[int], int]) -> int:
         """The offset of these values. Steps with the same ones share them."""
         positions = self._positions(dims)
         if positions not in self._starts:
@@ -141,6 +140,6 @@ class Parameters:
         return [min(self._binding_bytes, grown(*pair)) for pair in pairs]
 
 
-def fixed_grid(step: Step) -> tuple[int, int] | None:
-    x, y = step.program.grid
-    return (hint(x), hint(y)) if isinstance(x, int) and isinstance(y, int) else None
+def fixed_grid(plan: FlatPlan, step: Launch) -> tuple[int, int] | None:
+    x, y = map(plan.sizes.literal, step.grid)
+    return None if x is None or y is None else (x, y)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from texelrt.backends.memory import Buffer, Weights
 from texelrt.backends.shaders import Compiled, ShaderStore
-from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Tensor
+from texelrt.plan.flat import FlatPlan, Slot
 
 
 def compile_and_upload(
-    plan: Plan, store: ShaderStore[Compiled], weights: Weights[Buffer]
-) -> tuple[list[Compiled], dict[Tensor, tuple[Buffer, int, int]]]:
+    plan: FlatPlan, store: ShaderStore[Compiled], weights: Weights[Buffer]
+) -> tuple[list[Compiled], dict[Slot, tuple[Buffer, int, int]]]:
     """Each step's compiled shader, and each constant's place. The two jobs overlap."""
-    shaders = [step.program.shader for step in plan.steps]
+    shaders = [step.shader for step in plan.steps]
     store.prepare(shaders, meanwhile=lambda: weights.upload(plan.constants))
     return [store.compiled[shader.key] for shader in shaders], weights.places(plan.constants)

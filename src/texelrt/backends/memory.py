@@ -10,11 +10,11 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 import numpy as np
 
 from texelrt.backends import forks, workers
-from texelrt.backends.buffers import weight_key, write_weights
+from texelrt.backends.buffers import weight_bytes, weight_key, write_weights
 from texelrt.backends.faults import explained
 from texelrt.errors import DeviceError, UnsupportedError
+from texelrt.plan.flat import Slot
 from texelrt.plan.memory import Place, aligned, block_sizes, grown, side_by_side
-from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array, DType
 
 _SPARE_BYTES = 2**25
@@ -96,7 +96,7 @@ class Weights(Generic[Buffer]):
         self._blocks: list[Buffer] = []
         self._ranges: dict[Hashable, tuple[tuple[Buffer, int, int], Array | None]] = {}
 
-    def upload(self, tensors: Sequence[Tensor]) -> None:
+    def upload(self, tensors: Sequence[Slot]) -> None:
         """Uploads those that are new. What is done stays done, if an exception ends it early."""
         new = {key: t for t in tensors if (key := weight_key(t)) not in self._ranges}
         held = len(self._blocks)
@@ -107,16 +107,16 @@ class Weights(Generic[Buffer]):
             self._ranges = {key: kept for key, kept in self._ranges.items() if key not in new}
             while len(self._blocks) > held:
                 self._blocks.pop().free()
-            total = sum(tensor.storage.bytes(tensor) for tensor in new.values())
+            total = sum(weight_bytes(tensor) for tensor in new.values())
             raise explained(error, f"the weights need {total:,} bytes") from None
         finally:
             self._drop_unused()
 
-    def places(self, tensors: Sequence[Tensor]) -> dict[Tensor, tuple[Buffer, int, int]]:
+    def places(self, tensors: Sequence[Slot]) -> dict[Slot, tuple[Buffer, int, int]]:
         return {tensor: self._ranges[weight_key(tensor)][0] for tensor in tensors}
 
-    def _upload(self, new: dict[Hashable, Tensor]) -> None:
-        sizes = [int(tensor.storage.bytes(tensor)) for tensor in new.values()]
+    def _upload(self, new: dict[Hashable, Slot]) -> None:
+        sizes = list(map(weight_bytes, new.values()))
         if max(sizes) > (limit := self._binding_bytes):
             raise UnsupportedError(
                 f"a weight needs {max(sizes):,} bytes; the device binds at most {limit:,}"

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from texelrt.kernels.kernel import Capabilities
 from texelrt.plan import work
-from texelrt.plan.plan import Plan
+from texelrt.plan.flat import FlatPlan
 
 SUBMIT_SECONDS = 0.25
 
@@ -15,13 +15,13 @@ SUBMIT_SECONDS = 0.25
 class Pace:
     """It starts as if the device were slow, and then goes by the speed that it sees."""
 
-    def __init__(self, plan: Plan, capabilities: Capabilities) -> None:
+    def __init__(self, plan: FlatPlan, capabilities: Capabilities) -> None:
         self.is_long = False  # whether a run of this shape should go through `parts`
         self._least = work.dispatch_budget(capabilities) // (1 if capabilities.emulated else 16)
         self._budget = float(self._least)
-        costs = [work.work(step.kernel) for step in plan.steps]
+        costs = [step.work for step in plan.steps]
         distinct = {cost: at for at, cost in enumerate(dict.fromkeys(costs))}  # layers repeat
-        self._distinct = plan.scope.function(list(distinct))
+        self._distinct = plan.sizes.function(list(distinct))
         self._positions = [distinct[cost] for cost in costs]
         self._costs: list[int] = []
 

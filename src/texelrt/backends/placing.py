@@ -14,9 +14,8 @@ from texelrt.backends.faults import TENSOR_LOST
 from texelrt.backends.memory import Arena, Buffer, BufferArray, Pool, reserve_all
 from texelrt.errors import DeviceError
 from texelrt.plan import memory
+from texelrt.plan.flat import FlatPlan, Slot
 from texelrt.plan.memory import Place
-from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 
 
@@ -54,9 +53,9 @@ class Placing(Generic[Buffer]):
 
     def __init__(
         self,
-        plan: Plan,
-        alive_with: Mapping[Tensor, Sequence[Tensor]],
-        weights: Mapping[Tensor, tuple[Buffer, int, int]],
+        plan: FlatPlan,
+        alive_with: Mapping[Slot, Sequence[Slot]],
+        weights: Mapping[Slot, tuple[Buffer, int, int]],
         arenas: Arenas[Buffer],
         binding_bytes: int,
     ) -> None:
@@ -129,7 +128,7 @@ class Placing(Generic[Buffer]):
         self.ranges |= {t: arenas.working.range(place) for t, place in self.working.items()}
         self.ranges |= {plan.inputs[at]: arenas.inputs.range(p) for at, p in self._inputs.items()}
 
-    def bound(self, spots: Spots, gpu: object) -> dict[Tensor, tuple[Buffer, int, int]]:
+    def bound(self, spots: Spots, gpu: object) -> dict[Slot, tuple[Buffer, int, int]]:
         """A binding reaches to the end of its buffer, so that it serves any shape."""
         ranges = dict(self.ranges)
         for tensor, spot in zip(self._ports, spots, strict=True):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from texelrt.plan.plan import Plan
-from texelrt.plan.status import failure
+from texelrt.plan.flat import FlatPlan, Reported
 
 _BINDING_BYTES = 16
 
@@ -16,9 +15,9 @@ class StatusWords:
     Each run clears them first, so that nothing depends on how the last one ended.
     """
 
-    def __init__(self, plan: Plan, alignment: int) -> None:
-        checked = {at: step for at, step in enumerate(plan.steps) if step.program.errors}
-        self._steps, self._stride = list(checked.values()), max(_BINDING_BYTES, alignment)
+    def __init__(self, plan: FlatPlan, alignment: int) -> None:
+        checked = [at for at, step in enumerate(plan.steps) if step.errors]
+        self._stride = max(_BINDING_BYTES, alignment)
         self._offsets = {at: self._stride * word for word, at in enumerate(checked)}
         self.clear = bytes(self._stride * len(checked))  # the buffer's bytes if all went well
 
@@ -29,4 +28,4 @@ class StatusWords:
     def check(self, words: memoryview) -> None:
         if (found := words.tobytes()) != self.clear:
             codes = np.frombuffer(found, np.uint32)[:: self._stride // 4]
-            raise failure(self._steps, codes.tolist())
+            raise Reported(dict(zip(self._offsets, codes.tolist(), strict=True)))

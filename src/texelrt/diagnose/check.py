@@ -22,6 +22,7 @@ from texelrt.kernels.kernel import axes_in_memory
 from texelrt.plan.exposing import exposing
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
+from texelrt.runtime.loading import Loaded
 from texelrt.runtime.pieces import InPieces
 from texelrt.runtime.program import Program
 from texelrt.runtime.stage import Stage
@@ -157,7 +158,7 @@ class _StageCheck:
         engine, stage = self._program.context.engine, self._stage
         assert engine is not None and stage.plan is not None
         plan = exposing(stage.plan, tensors, engine.target)
-        with contextlib.closing(InPieces(engine.load(plan), plan, plan.outputs)) as executable:
+        with contextlib.closing(InPieces(Loaded(engine, plan), plan, plan.outputs)) as executable:
             arrays = executable.run(self._symbols, stage.feeds(values), [False] * len(tensors))
         return [
             on_host(array).transpose(np.argsort(axes_in_memory(tensor)).tolist())

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from texelrt.backends.buffers import weight_key
+from texelrt.backends.buffers import weight_bytes, weight_key
+from texelrt.plan.flatten import flatten
 from texelrt.plan.plan import Step
 from texelrt.runtime.control import is_control
 from texelrt.runtime.stage import Stage
@@ -35,7 +36,7 @@ class Inspection:
         if plan := stage.plan:
             for step in plan.steps:
                 self.steps.append((step, plan.scope.function(step.kernel.out.shape)(symbols)))
-            self._weights |= {weight_key(t): int(t.storage.bytes(t)) for t in plan.constants}
+            self._weights |= {weight_key(t): weight_bytes(t) for t in flatten(plan).constants}
         if stage.refused and not (stage.repeats or is_control(stage.refused)):
             self.hosted[stage.refused.label] = str(stage.refusal)
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Fed, Primitive, Tensor
+from texelrt.plan.flat import FlatPlan, Slot
 
 ALIGNMENT = 256  # the most that Vulkan or WebGPU may ask of a binding's offset
 _SMALL = 2**20
 _FED = 2**30  # the first of the blocks that stand for inputs
 # With more tensors alive than this, the oldest shares with none, which keeps planning linear.
 _MOST_ALIVE = 128
-_EVERY_TENSOR: list[Tensor] = []  # stands for the alive_with of such a one
+_EVERY_TENSOR: list[Slot] = []  # stands for the alive_with of such a one
 
 
 def aligned(size: int) -> int:
@@ -57,16 +56,16 @@ def side_by_side(sizes: Iterable[int], block_bytes: int) -> list[Place]:
     return places
 
 
-def alive_with(plan: Plan) -> dict[Tensor, list[Tensor]]:
+def alive_with(plan: FlatPlan) -> dict[Slot, list[Slot]]:
     """For each computed tensor, the others that are alive at some time that it is."""
-    last_use = {tensor: at for at, step in enumerate(plan.steps) for tensor in step.tensors}
+    last_use = {tensor: at for at, step in enumerate(plan.steps) for tensor in step.slots}
     last_use |= dict.fromkeys(plan.outputs, len(plan.steps))
-    found: dict[Tensor, list[Tensor]] = {}
-    alive: list[Tensor] = []
+    found: dict[Slot, list[Slot]] = {}
+    alive: list[Slot] = []
     for at, step in enumerate(plan.steps):
         alive = [tensor for tensor in alive if last_use[tensor] >= at]
-        for tensor in step.tensors:
-            if isinstance(tensor.source, Primitive) and tensor not in found:
+        for tensor in step.slots:
+            if tensor.computed and tensor not in found:
                 found[tensor] = list(alive)
                 for other in alive:
                     found[other].append(tensor)
@@ -77,10 +76,10 @@ def alive_with(plan: Plan) -> dict[Tensor, list[Tensor]]:
 
 
 def arrange(
-    sizes: Mapping[Tensor, int], beside: Mapping[Tensor, Sequence[Tensor]], block_bytes: int
-) -> dict[Tensor, Place]:
+    sizes: Mapping[Slot, int], beside: Mapping[Slot, Sequence[Slot]], block_bytes: int
+) -> dict[Slot, Place]:
     """The largest first, each in the lowest gap that its alive_with leave."""
-    places: dict[Tensor, Place] = {}
+    places: dict[Slot, Place] = {}
     alone = dict.fromkeys(tensor for tensor in beside if beside[tensor] is _EVERY_TENSOR)
     for tensor in sorted((t for t in beside if t not in alone), key=lambda t: -sizes[t]):
         size, block, offset = aligned(sizes[tensor]), 0, 0
@@ -99,19 +98,18 @@ def arrange(
     return places
 
 
-def barriers(plan: Plan, places: Mapping[Tensor, Place]) -> list[bool]:
+def barriers(plan: FlatPlan, places: Mapping[Slot, Place]) -> list[bool]:
     """Whether each step must wait, because it or an earlier one writes the other's memory."""
     read: list[Place] = []
     written: list[Place] = []
     waits = []
     # An input that is written in place is several tensors, which share its name.
-    blocks: dict[str, Place] = {}
+    blocks: dict[str | None, Place] = {}
     places = dict(places)
     for tensor in plan.inputs:
-        if isinstance(tensor.source, Fed):
-            places[tensor] = blocks.setdefault(tensor.source.name, Place(_FED + len(blocks), 0, 1))
+        places[tensor] = blocks.setdefault(tensor.name, Place(_FED + len(blocks), 0, 1))
     for step in plan.steps:
-        bound = zip(step.program.tensors, step.program.shader.bindings, strict=True)
+        bound = zip(step.bound, step.shader.bindings, strict=True)
         mine = [
             (places[t], memory.writable) for t, memory in bound if t is not None and t in places
         ]

@@ -18,6 +18,7 @@ from texelrt.plan.precision import Precision
 from texelrt.plan.status import Overflow
 from texelrt.plan.updates import Updates
 from texelrt.primitives.tensor import Tensor
+from texelrt.runtime.loading import Loaded
 from texelrt.runtime.pieces import InPieces
 from texelrt.sizes.size import Scope
 
@@ -49,7 +50,7 @@ class Context:
         )
         self.stats.plans_built += 1
         self._informed.update(plan.steps)
-        executable = self.engine.load(plan)
+        executable = Loaded(self.engine, plan)
         return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
 
     def widen(self, overflow: Overflow) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 Dim: TypeAlias = "int | Size"
@@ -26,6 +26,7 @@ class _Atom:
     hint: int
     low: int | None  # a proven lower bound
     source: str  # Python source that computes it
+    rule: tuple[Any, ...] = field(repr=False)  # the same as data: how its row starts in a `Table`
     needs: tuple[Dim, ...] = ()
 
 
@@ -44,28 +45,30 @@ class Scope:
     def symbol(self, example: int) -> Dim:
         """The next run-time value. Symbols are positive, so any other example stays a literal."""
         self.symbols += 1
-        return self._positive(_Atom(example, None, f"values[{self.symbols - 1}]"))
+        at = self.symbols - 1
+        return self._positive(_Atom(example, None, f"values[{at}]", ("symbol", at)))
 
     def computed(self, function: Callable[..., int], sizes: tuple[Size, ...]) -> Dim:
         """Like a symbol, but each run finds its value by calling `function` on `sizes`."""
         name = f"function{len(self._functions)}"
         self._functions[name] = function
         source = f"{name}({', '.join(map(str, sizes))})"
-        return self._positive(_Atom(function(*map(hint, sizes)), None, source, sizes))
+        example = function(*map(hint, sizes))
+        return self._positive(_Atom(example, None, source, ("call", function), sizes))
 
     def _positive(self, atom: _Atom) -> Dim:
         size = self._atom(atom)
         if not 0 < atom.hint < 2**31:
             return int(size)
         self.guards[size, "> 0"] = None
-        self.atoms[-1] = _Atom(atom.hint, 1, atom.source, atom.needs)
+        self.atoms[-1] = _Atom(atom.hint, 1, atom.source, atom.rule, atom.needs)
         return size
 
     def function(self, dims: Sequence[Dim]) -> Callable[[Sequence[int]], list[int]]:
         """Compiles `dims` into a function of the symbols' values."""
         done: set[int] = set()
         lines = [line for dim in dims for line in self._definitions(dim, done)]
-        return _compile([*lines, f"return [{', '.join(map(str, dims))}]"], self._functions)
+        return compile_lines([*lines, f"return [{', '.join(map(str, dims))}]"], self._functions)
 
     def checker(self) -> Callable[[Sequence[int]], bool]:
         """Compiles the guards. They run in order, so an early one protects a later division."""
@@ -73,7 +76,7 @@ class Scope:
         lines = []
         for size, test in self.guards:
             lines += [*self._definitions(size, done), f"if not {size} {test}: return False"]
-        return _compile([*lines, "return True"], self._functions)
+        return compile_lines([*lines, "return True"], self._functions)
 
     def _definitions(self, dim: Dim, done: set[int]) -> Iterable[str]:
         for position in sorted({position for term in _terms(dim) for position in term} - done):
@@ -97,7 +100,7 @@ class Scope:
                 low = 0 if low >= 0 and surely(bottom - 1) else None
             elif low is not None:
                 low //= hint(bottom)
-            atom = _Atom(hint(top) // hint(bottom), low, source, (top, bottom))
+            atom = _Atom(hint(top) // hint(bottom), low, source, ("quotient",), (top, bottom))
             self._quotients[source] = self._atom(atom)
         return self._quotients[source]
 
@@ -105,7 +108,7 @@ class Scope:
         source = f"ceil_sqrt({size})"
         if source not in self._quotients:
             self._quotients[source] = self._atom(
-                _Atom(hint(ceil_sqrt(size.hint)), 1, source, (size,))
+                _Atom(hint(ceil_sqrt(size.hint)), 1, source, ("root",), (size,))
             )
         return self._quotients[source]
 
@@ -119,7 +122,7 @@ class Scope:
         return self._sizes[key]
 
 
-def _compile(lines: list[str], functions: dict[str, Any]) -> Callable[[Sequence[int]], Any]:
+def compile_lines(lines: list[str], functions: dict[str, Any]) -> Callable[[Sequence[int]], Any]:
     # The source holds only integers and generated names, never text from a model.
     names: dict[str, Callable[[Any], Any]] = dict(functions)
     exec("def evaluate(values):\n " + "\n ".join(lines), names)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from texelrt.backends.base import Arrays, Data, Executable, Options
-from texelrt.backends.buffers import weight_key
+from texelrt.backends.buffers import weight_bytes, weight_key
 from texelrt.backends.faults import explained
 from texelrt.backends.gl import packing
 from texelrt.backends.gl.gpu import Gpu
@@ -23,7 +23,7 @@ from texelrt.flags import Flags
 from texelrt.kernels.fragment import FragmentTarget
 from texelrt.kernels.grids import Edges
 from texelrt.kernels.kernel import Capabilities, Target
-from texelrt.plan.plan import Plan
+from texelrt.plan.flat import FlatPlan, Slot
 from texelrt.primitives.tensor import Fed, Tensor
 from texelrt.primitives.types import Array
 from texelrt.shader import glsl
@@ -87,15 +87,15 @@ class GlEngine:
         # With each texture its array, since the key is that array's address.
         self._weights: dict[Hashable, tuple[Texture, Array]] = {}
 
-    def load(self, plan: Plan) -> Executable:
-        shaders = [step.program.shader for step in plan.steps]
+    def load(self, plan: FlatPlan) -> Executable:
+        shaders = [step.shader for step in plan.steps]
         self._gpu.call(self._programs.start, shaders)
         weights = self._gpu.call(self._place, plan.constants)
         self._shaders.prepare(shaders)
         programs = [self._shaders.compiled[shader.key] for shader in shaders]
         return Passes(plan, programs, weights, self._shared, Pace(plan, self.target.capabilities))
 
-    def _place(self, constants: list[Tensor]) -> dict[Tensor, Texture]:
+    def _place(self, constants: list[Slot]) -> dict[Slot, Texture]:
         new = {weight_key(t): t for t in constants if weight_key(t) not in self._weights}
         try:
             for key, tensor in new.items():
@@ -109,7 +109,7 @@ class GlEngine:
         except DeviceError as error:
             for key in new.keys() & self._weights.keys():
                 self._weights.pop(key)[0].free()
-            total = sum(tensor.storage.bytes(tensor) for tensor in new.values())
+            total = sum(map(weight_bytes, new.values()))
             raise explained(error, f"the weights need {total:,} bytes") from None
         return {tensor: self._weights[weight_key(tensor)][0] for tensor in constants}
 

@@ -19,9 +19,7 @@ from texelrt.backends.gl.programs import Linked
 from texelrt.backends.gl.textures import TEXTURE_2D, GlArray, Grid, Pool, Texture, roomy, smallest
 from texelrt.backends.pace import Pace
 from texelrt.errors import DeviceError
-from texelrt.plan.plan import Plan
-from texelrt.plan.status import failure
-from texelrt.primitives.tensor import Known, Tensor
+from texelrt.plan.flat import FlatPlan, Reported, Slot
 
 _ANY_SAMPLES_PASSED, _TIME_ELAPSED, _QUERY_RESULT = 0x8C2F, 0x88BF, 0x8866
 _TEXTURE0, _TRIANGLES = 0x84C0, 0x4
@@ -47,37 +45,37 @@ class Resources:
 
 class _Draw(NamedTuple):
     program: Linked
-    target: Tensor
-    sources: list[Tensor]
+    target: Slot
+    sources: list[Slot]
     uniforms: int  # how many vectors
 
 
 class Passes:
     def __init__(
         self,
-        plan: Plan,
+        plan: FlatPlan,
         programs: Sequence[Linked],
-        weights: Mapping[Tensor, Texture],
+        weights: Mapping[Slot, Texture],
         shared: Resources,
         pace: Pace,
     ) -> None:
         self._plan, self._weights, self._shared, self._pace = plan, weights, shared, pace
         self._gpu, steps = shared.gpu, plan.steps
-        used = [(t, at) for at, step in enumerate(steps) for t in step.tensors]
-        self._last_use = {t: at for t, at in used if not isinstance(t.source, Known)}
+        used = [(t, at) for at, step in enumerate(steps) for t in step.slots]
+        self._last_use = {t: at for t, at in used if t.array is None}
         self._last_use |= dict.fromkeys(plan.outputs, len(steps))
         self._parameters = Parameters(plan, list(self._last_use), 2**31 - 1)
-        self._evaluate_grids = plan.scope.function(
-            [edge for tensor in self._last_use for edge in tensor.storage.grid(tensor.shape)]
+        self._evaluate_grids = plan.sizes.function(
+            [edge for tensor in self._last_use for edge in tensor.edges]
         )
         self._draws = [
-            _Draw(program, step.tensors[0], step.tensors[1:], -(-len(step.program.uniforms) // 4))
+            _Draw(program, step.slots[0], step.slots[1:], -(-len(step.uniforms) // 4))
             for program, step in zip(programs, steps, strict=True)
         ]
-        self._checks = [at for at, step in enumerate(steps) if step.program.errors]
+        self._checks = [at for at, step in enumerate(steps) if step.errors]
         self._symbols: Sequence[int] | None = None
-        self._room: dict[Tensor, Grid] = {}
-        self._textures: dict[Tensor, Texture] = {}
+        self._room: dict[Slot, Grid] = {}
+        self._textures: dict[Slot, Texture] = {}
 
     def run(
         self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
@@ -109,7 +107,7 @@ class Passes:
         self._shared.stats.dispatches += len(self._draws)
         self._shared.stats.bytes_moved += self._stored
         if any(drawn):
-            raise failure([self._plan.steps[at] for at in self._checks], drawn)
+            raise Reported(dict(zip(self._checks, drawn, strict=True)))
         return [
             kept.get(t)
             or packing.unpack(textures[t].read(self._grids[t]), t.storage, shape, t.dtype)
@@ -121,7 +119,7 @@ class Passes:
         runs = [self._draw(self._upload(symbols, feeds), _TIME_ELAPSED, every) for _ in range(3)]
         return [float(nanoseconds) * 1e-9 for nanoseconds in np.median(runs, axis=0)]
 
-    def _upload(self, symbols: Sequence[int], feeds: Sequence[Data]) -> dict[Tensor, Texture]:
+    def _upload(self, symbols: Sequence[int], feeds: Sequence[Data]) -> dict[Slot, Texture]:
         """Gives every tensor's texture for this run."""
         if symbols != self._symbols:
             self._resize(symbols)
@@ -137,7 +135,7 @@ class Passes:
         return textures
 
     def _draw(
-        self, textures: Mapping[Tensor, Texture], question: int, asked: Sequence[int]
+        self, textures: Mapping[Slot, Texture], question: int, asked: Sequence[int]
     ) -> list[int]:
         """Draws every pass, and gives the device's answer to a query about some of them."""
         gl, queries = self._gpu.gl, ffi.new("uint[]", len(asked))
@@ -163,7 +161,7 @@ class Passes:
         self._gpu.check("running the model")
         return list(answers)
 
-    def _bind(self, at: int, textures: Mapping[Tensor, Texture]) -> None:
+    def _bind(self, at: int, textures: Mapping[Slot, Texture]) -> None:
         gl, (program, target, sources, uniforms) = self._gpu.gl, self._draws[at]
         textures[target].bind_as_target()
         gl.glViewport(0, 0, *self._grids[target])
@@ -178,7 +176,7 @@ class Passes:
     def _resize(self, symbols: Sequence[int]) -> None:
         self._symbols = None
         numbers, edges = self._parameters.evaluate(symbols), self._evaluate_grids(symbols)
-        self._grids: dict[Tensor, Grid] = {
+        self._grids: dict[Slot, Grid] = {
             tensor: (edges[2 * at], edges[2 * at + 1]) for at, tensor in enumerate(self._last_use)
         }
         # The last vector may run past the last size.
@@ -208,7 +206,7 @@ class Passes:
         """Gives each tensor the smallest texture that nothing alive is in."""
         shared, plan = self._shared, self._plan
         free = dict.fromkeys(shared.working)
-        for at, tensors in enumerate([plan.inputs, *(step.tensors for step in plan.steps)], -1):
+        for at, tensors in enumerate([plan.inputs, *(step.slots for step in plan.steps)], -1):
             working = [tensor for tensor in tensors if tensor in self._last_use]
             for tensor in working:
                 if tensor not in self._textures:
@@ -220,7 +218,7 @@ class Passes:
                     shared.working[texture] += 1
             free |= {self._textures[t]: None for t in working if self._last_use[t] == at}
 
-    def _grow(self, tensor: Tensor) -> Grid:
+    def _grow(self, tensor: Slot) -> Grid:
         """The first shape gets just what it needs. Later ones get room to spare."""
         need = self._grids[tensor]
         old, spare = self._room.get(tensor, need), roomy(need, self._shared.longest)

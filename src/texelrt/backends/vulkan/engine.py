@@ -19,8 +19,8 @@ from texelrt.backends.vulkan.replay import Replay, Resources
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.images import PACKED_DIMS
 from texelrt.kernels.kernel import Capabilities, Target
+from texelrt.plan.flat import FlatPlan
 from texelrt.plan.images import ImageTarget
-from texelrt.plan.plan import Plan
 
 
 class VulkanEngine:
@@ -51,7 +51,7 @@ class VulkanEngine:
         self._resources = Resources(queue, stats, arenas, images)
         self.arrays: Arrays = BufferArrays(pool, allocate, queue.copy, capabilities, stats)
 
-    def load(self, plan: Plan) -> Executable:
+    def load(self, plan: FlatPlan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
         return Replay(plan, pipelines, weights, self._resources)
 

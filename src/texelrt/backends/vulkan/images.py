@@ -13,11 +13,10 @@ from texelrt.backends.memory import Arena
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, Gpu
 from texelrt.errors import DeviceError
-from texelrt.kernels.images import Texels, extents
+from texelrt.kernels.images import Texels
 from texelrt.plan import memory
+from texelrt.plan.flat import FlatPlan, Launch, Slot
 from texelrt.plan.memory import Place
-from texelrt.plan.plan import Plan, Step
-from texelrt.primitives.tensor import Tensor
 
 # Every device can sample these two and store to them.
 _FORMATS = {32: vk.VK_FORMAT_R32G32B32A32_UINT, 16: vk.VK_FORMAT_R16G16B16A16_UINT}
@@ -85,15 +84,15 @@ class ImageMemory:
 class Images:
     """An image may be larger than its tensor, so that a new shape seldom needs a new one."""
 
-    def __init__(self, gpu: Gpu, plan: Plan, alive_with: Mapping[Tensor, Sequence[Tensor]]) -> None:
+    def __init__(self, gpu: Gpu, plan: FlatPlan, alive_with: Mapping[Slot, Sequence[Slot]]) -> None:
         self._gpu = gpu
         self.alive_with = {
             t: rest for t, rest in alive_with.items() if isinstance(t.storage, Texels)
         }
-        edges = [edge for t in self.alive_with for edge in extents(t.shape, t.storage.packed)]
-        self._edges = plan.scope.function(edges)
+        edges = [edge for t in self.alive_with for edge in t.edges]
+        self._edges = plan.sizes.function(edges)
         self._room: list[Extent] = [(0, 0, 0)] * len(self.alive_with)
-        self.made: dict[Tensor, Image] = {}
+        self.made: dict[Slot, Image] = {}
 
     def grow(self, symbols: Sequence[int]) -> bool:
         """Whether these symbols need larger images."""
@@ -113,7 +112,7 @@ class Images:
                 self._room[at] = wanted if fits else needed
         return self._room != before
 
-    def arrange(self, arena: Arena[ImageMemory]) -> dict[Tensor, Place]:
+    def arrange(self, arena: Arena[ImageMemory]) -> dict[Slot, Place]:
         """Makes the images anew. Their places are in blocks below zero, apart from any buffer."""
         self.destroy()
         for tensor, extent in zip(self.alive_with, self._room, strict=True):
@@ -126,9 +125,9 @@ class Images:
             self.made[tensor].bind(arena.blocks[place.block], place.offset)
         return {tensor: replace(place, block=~place.block) for tensor, place in places.items()}
 
-    def take_over(self, commands: Any, step: Step) -> None:
+    def take_over(self, commands: Any, step: Launch) -> None:
         """Before a step writes an image: others have had its memory, so its layout is undefined."""
-        if image := self.made.get(step.kernel.out):
+        if image := self.made.get(step.out):
             (stage, reads, writes), new = COMPUTE, Structs()
             barrier = new(
                 "VkImageMemoryBarrier",

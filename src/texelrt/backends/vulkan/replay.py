@@ -21,9 +21,8 @@ from texelrt.backends.vulkan.images import Image, ImageMemory, Images
 from texelrt.backends.vulkan.pipelines import DescriptorSets, Pipeline, Range
 from texelrt.errors import DeviceError
 from texelrt.plan import memory
+from texelrt.plan.flat import FlatPlan, Slot
 from texelrt.plan.memory import ALIGNMENT
-from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Tensor
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _WARM_UP_SECONDS = 0.03
@@ -63,7 +62,11 @@ class Replay:
     complete."""
 
     def __init__(
-        self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
+        self,
+        plan: FlatPlan,
+        pipelines: list[Pipeline],
+        weights: dict[Slot, Range],
+        shared: Resources,
     ) -> None:
         self._plan, self._pipelines, self._shared = plan, pipelines, shared
         self._queue, self._gpu = shared.queue, shared.queue.gpu
@@ -75,7 +78,7 @@ class Replay:
         )
         self._parameters = self._placing.parameters
         self._pace = Pace(plan, capabilities)
-        self._grids = list(map(fixed_grid, plan.steps))
+        self._grids = [fixed_grid(plan, step) for step in plan.steps]
         self._symbols: Sequence[int] | None = None
         self._generation = -1
         self._route: tuple[Spots, Sequence[bool]] | None = None
@@ -204,15 +207,15 @@ class Replay:
         self._shared.stats.recordings += 1
         self._bindings.add(spots, recording)
 
-    def _bound(self, at: int, ranges: dict[Tensor, Range]) -> list[Range | Image]:
+    def _bound(self, at: int, ranges: dict[Slot, Range]) -> list[Range | Image]:
         step = self._plan.steps[at]
-        size = memory.aligned(4 * len(step.program.uniforms) or 4)
+        size = memory.aligned(4 * len(step.uniforms) or 4)
         uniforms: list[Range | Image] = [(self._buffers[0], self._parameters.uniforms[at], size)]
         return uniforms + [
             (self._images.made.get(tensor) or ranges[tensor])
             if tensor
             else (self._buffers[1], *self._status.place(at))
-            for tensor in step.program.tensors
+            for tensor in step.bound
         ]
 
     def _record(

@@ -14,7 +14,7 @@ from texelrt.backends.webgpu.passes import Passes, Resources
 from texelrt.backends.webgpu.pipelines import compile_pipeline
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Target
-from texelrt.plan.plan import Plan
+from texelrt.plan.flat import FlatPlan
 from texelrt.shader import wgsl
 
 
@@ -29,7 +29,7 @@ class WebGpuEngine:
         pool, allocate = self._resources.arenas.pool, self._resources.allocate
         self.arrays: Arrays = BufferArrays(pool, allocate, gpu.copy, capabilities, options.stats)
 
-    def load(self, plan: Plan) -> Executable:
+    def load(self, plan: FlatPlan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
         return Passes(plan, pipelines, weights, self._resources)
 

@@ -25,9 +25,8 @@ from texelrt.backends.webgpu.gpu import Buffer, Gpu, Purpose, record_copies
 from texelrt.backends.webgpu.pipelines import Pipeline, Range, bind_group
 from texelrt.errors import DeviceError
 from texelrt.plan import memory
+from texelrt.plan.flat import FlatPlan, Slot
 from texelrt.plan.memory import ALIGNMENT
-from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 
 _TIMED_STEPS = 2048  # a query set holds at most 4096 timestamps
@@ -60,7 +59,11 @@ class Passes:
     made invalid before what they stand for changes, and valid only when that is complete."""
 
     def __init__(
-        self, plan: Plan, pipelines: list[Pipeline], weights: dict[Tensor, Range], shared: Resources
+        self,
+        plan: FlatPlan,
+        pipelines: list[Pipeline],
+        weights: dict[Slot, Range],
+        shared: Resources,
     ) -> None:
         self._plan, self._pipelines, self._shared, self._gpu = plan, pipelines, shared, shared.gpu
         alive_with, capabilities = memory.alive_with(plan), self._gpu.adapter.capabilities
@@ -155,12 +158,12 @@ class Passes:
             raise
         self._mapped = self._shared.arenas.staging.blocks + self._shared.arenas.readback.blocks
 
-    def _bound(self, at: int, ranges: dict[Tensor, Range]) -> list[Range]:
+    def _bound(self, at: int, ranges: dict[Slot, Range]) -> list[Range]:
         step = self._plan.steps[at]
-        size = memory.aligned(4 * len(step.program.uniforms) or 4)
+        size = memory.aligned(4 * len(step.uniforms) or 4)
         return [(self._uniforms, self._parameters.uniforms[at], size)] + [
             ranges[tensor] if tensor else (self._words, *self._status.place(at))
-            for tensor in step.program.tensors
+            for tensor in step.bound
         ]
 
     def _dispatches(self, part: slice) -> list[Dispatch]:
