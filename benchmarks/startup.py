@@ -1,4 +1,4 @@
-"""Time from before a session is created to its first result, each in a fresh process."""
+"""Time from before the imports to a session's first result, each in a fresh process."""
 
 import importlib
 import os
@@ -44,7 +44,7 @@ def first_result(
         "import_s": imported - start,
         "session_s": loaded - imported,
         "first_run_s": end - loaded,
-        "total_s": end - imported,
+        "total_s": end - start,
         "error": relative_error(output, workload.reference(folder)),
         **counters,
     }

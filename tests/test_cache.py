@@ -24,9 +24,10 @@ import sys
 from gpu_tools import expected, open_session, relative_error
 from small_models import encoder, sentences
 from texelrt.kernels.compute import ComputeTarget
+from texelrt.runtime.trace import Tracer
 
 if sys.argv[2] == "warm":
-    del ComputeTarget.schedule
+    del ComputeTarget.schedule, Tracer.step
 with open_session(encoder(), cache_dir=sys.argv[1]) as session:
     for feeds in (sentences(2, 8), sentences(3, 5), sentences(1, 70)):
         assert relative_error(session.run(None, feeds)[0], expected(encoder(), feeds)[0]) < 1e-4
@@ -38,7 +39,7 @@ def compiled(folder, **options):
     return check(RELU, {"x": floats(9)}, cache_dir=folder, **options).shaders_compiled
 
 
-def test_a_second_process_schedules_and_compiles_nothing(tmp_path):
+def test_a_second_process_traces_plans_and_compiles_nothing(tmp_path):
     def start(kind):
         command = [sys.executable, "-c", START, tmp_path, kind]
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "random"}
@@ -46,7 +47,35 @@ def test_a_second_process_schedules_and_compiles_nothing(tmp_path):
 
     shaders, plans = start("cold")
     assert shaders > 5 and plans > 1
-    assert start("warm") == [0, plans]
+    assert start("warm") == [0, 0]
+
+
+def test_a_saved_plan_serves_other_shapes_on_every_back_end(tmp_path, config):
+    model, plans = encoder(), []
+    for feeds in (sentences(2, 8), sentences(2, 7)):
+        with open_session(model, cache_dir=tmp_path, **config) as session:
+            assert relative_error(session.run(None, feeds)[0], expected(model, feeds)[0]) < 1e-4
+            plans.append(session.stats.plans_built)
+            assert session.profile(feeds).kernels
+    assert plans == [1, 0]
+
+
+def test_a_saved_plan_belongs_to_its_weights_and_to_the_values_that_it_read(tmp_path):
+    """One weight is read through a view, and the other is folded."""
+    text = """g (float[n, 80] x, float[2] scales) => (float[] y, float[] z) {
+        turned = Transpose (w)
+        folded = Exp (bias)
+        y = Gemm (x, turned, folded)
+        z = Resize (x, , scales)
+    }"""
+    w, bias, plans = floats(70, 80), floats(70), []
+    changed = w.copy()
+    changed[69, 79] += 1
+    for weights in [(w, bias, 2), (w, bias, 2), (changed, bias, 2), (w, -bias, 2), (w, bias, 3)]:
+        model = parse(text, w=weights[0], bias=weights[1])
+        feeds = {"x": floats(3, 80), "scales": np.float32([1, weights[2]])}
+        plans.append(check(model, feeds, cache_dir=tmp_path).plans_built)
+    assert plans == [1, 0, 1, 1, 1]
 
 
 def test_saved_programs_make_the_same_shaders(tmp_path, monkeypatch, capsys):

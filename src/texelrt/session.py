@@ -1,4 +1,7 @@
-"""The public session."""
+"""The public session.
+
+Most of texelrt, and onnx, are imported only while the first session's driver starts.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +9,24 @@ import contextlib
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from texelrt import backends
 from texelrt import flags as flag_table
 from texelrt.backends.base import Device, Options, Stats
-from texelrt.diagnose import tuning
-from texelrt.diagnose.check import Report, check_program
-from texelrt.diagnose.profile import Profile, time_stage
 from texelrt.errors import OptionError
-from texelrt.graph.load import Source, load_model
-from texelrt.graph.model import Graph, Model, Port
-from texelrt.graph.rewrite import rewrite
-from texelrt.runtime import warmup
-from texelrt.runtime.context import Context
-from texelrt.runtime.program import Program, Watch
-from texelrt.runtime.release import let_go, without_weights
-from texelrt.runtime.session import Runner, chosen_device, is_half
-from texelrt.tensors.held import Placement, wrap
-from texelrt.tensors.inputs import Inputs
-from texelrt.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from texelrt.diagnose.check import Report
+    from texelrt.diagnose.profile import Profile
+    from texelrt.diagnose.tuning import Tuning, Watcher
+    from texelrt.graph.load import Source
+    from texelrt.graph.model import Graph, Port
+    from texelrt.runtime.context import Context
+    from texelrt.runtime.program import Watch
 
 
 @dataclass(frozen=True)
@@ -54,17 +53,28 @@ class InferenceSession:
         strict: bool = False,
         **flags: object,
     ) -> None:
-        options = Options(flag_table.resolve(**flags), is_half(precision))
+        resolved = flag_table.resolve(**flags)
         self._arguments = backend, device, precision, strict
         with backends.starting(backend, device):
+            from texelrt.graph.load import load_model
+            from texelrt.graph.model import Model
+            from texelrt.graph.rewrite import rewrite
+            from texelrt.runtime.saved import SavedPlans
+            from texelrt.runtime.session import Runner, chosen_device, is_half
+            from texelrt.tensors import held, inputs, outputs
+
+            options = Options(resolved, is_half(precision))
             self._model = model if isinstance(model, Model) else load_model(model)
             graph = rewrite(self._model.graph)
+            keeps = options.cache.folder and backend != "host"
+            saved = SavedPlans(options.cache, graph, self._model.opsets) if keeps else None
         self._device = chosen_device(backend, device, strict)
         self._model.graph = graph  # which lets go of the weights that were merged
-        self._runner = Runner(graph, self._model.opsets, self._device, options, strict)
+        self._runner = Runner(graph, self._model.opsets, self._device, options, strict, saved)
         self._listing = options.listing
-        self._place = Placement(self._device, options.flags, strict=strict)
-        self._inputs = Inputs(graph, self._place)
+        self._place = held.Placement(self._device, options.flags, strict=strict)
+        self._inputs = inputs.Inputs(graph, self._place)
+        self._kept = partial(outputs.kept, self._place)
 
     @property
     def _context(self) -> Context:
@@ -108,7 +118,7 @@ class InferenceSession:
         results = self._runner.run(names, values, on_device)
         kept = frozenset(names if on_device is True else on_device)
         return [
-            _kept(result, self._place) if name in kept else _owned(result, borrowed)
+            self._kept(result) if name in kept else _owned(result, borrowed)
             for name, result in zip(names, results, strict=True)
         ]
 
@@ -118,17 +128,24 @@ class InferenceSession:
         An input of a fixed shape may be left out. What comes after a node that needs the host, or
         the values of a tensor, is compiled when it first runs.
         """
+        from texelrt.runtime import warmup
+
         for given in shapes or ({},):
             self._runner.compile(self._inputs.check(warmup.placeholders(self._graph, given)))
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Runs the model, and times each kernel on the device."""
+        from texelrt.diagnose.profile import Profile, time_stage
+
         profile = Profile()
         self._watch(input_feed, lambda *at: profile.kernels.extend(time_stage(*at)))
         return profile
 
     def check(self, input_feed: Mapping[str, Any]) -> Report:
         """Runs the model, and compares what each kernel stores with a reference on the host."""
+        from texelrt.diagnose.check import check_program
+        from texelrt.runtime.program import Program
+
         if self._device.backend == "host":
             raise OptionError("there is nothing to check: the host back end is the reference")
         values = self._inputs.check(input_feed)
@@ -140,14 +157,16 @@ class InferenceSession:
 
         return self._runner.in_turn(check)
 
-    def tune(self, input_feed: Mapping[str, Any], tries: int = 12) -> tuning.Tuning:
+    def tune(self, input_feed: Mapping[str, Any], tries: int = 12) -> Tuning:
         """Times `tries` schedules for each kernel. Later sessions find the winners in the cache."""
+        from texelrt.diagnose import tuning
+
         if isinstance(tries, bool) or not isinstance(tries, int) or tries < 1:
             raise OptionError(f"tries is a whole number above 0, not {tries!r}")
 
         values = self._inputs.check(input_feed)
 
-        def run_afresh(watch: tuning.Watcher) -> None:
+        def run_afresh(watch: Watcher) -> None:
             self._runner.forget_plans()
             self._runner.run_watched(dict(values), watch)
 
@@ -159,6 +178,8 @@ class InferenceSession:
 
     def close(self) -> None:
         """Gives back the memory, on the device and the host, and the model's files."""
+        from texelrt.runtime.release import let_go, without_weights
+
         with let_go(self._model.graph):
             self._runner.close()
             self._model = replace(self._model, graph=without_weights(self._graph))
@@ -184,6 +205,8 @@ class InferenceSession:
 
 def _freeze(graph: Graph) -> None:
     """Pickling forgets that an array is read-only, which is how `_owned` knows a constant."""
+    from texelrt.graph.model import Graph
+
     for array in graph.constants.values():
         array.flags.writeable = False
     for node in graph.nodes:
@@ -194,15 +217,6 @@ def _freeze(graph: Graph) -> None:
 
 def node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
-
-
-def _kept(result: Any, place: Placement) -> Any:
-    """An output as a tensor. One that needed no device is on the host; a sequence stays a list."""
-    if hasattr(result, "storage"):
-        return wrap(result, place)
-    if isinstance(result, np.ndarray):
-        return Tensor(result, result.dtype)
-    return [_kept(item, place) for item in result] if isinstance(result, list) else result
 
 
 def _owned(result: Any, borrowed: set[int]) -> Any:

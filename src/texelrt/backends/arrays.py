@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -60,7 +61,7 @@ class BufferArrays(Generic[Buffer]):
                 f"most {most:,}, so use several"
             )
         array = BufferArray(self._pool.lease(aligned(size), exact=True), 0, shape, dtype, storage)
-        array.worth = math.inf
+        array.worth, array.signature = math.inf, sys.intern(f"{shape} {dtype} {storage}")
         return array
 
     def owns(self, data: Data) -> bool:

@@ -222,6 +222,7 @@ class BufferArray(Generic[Buffer]):
         self.shape, self.dtype, self.storage = shape, dtype, storage
         self.bytes: int = math.prod(shape) * storage.dtype.itemsize
         self.worth: float = self.bytes  # of binding it; infinite if it is written in place
+        self.signature: str | None = None  # of such a one: its shape, type and storage
 
     def numpy(self) -> Array:
         forks.before_using_a_driver()

@@ -57,6 +57,11 @@ class FlatPlan:
     stored: int  # the bytes that the kernels write
     one: int  # the row of the number 1
 
+    @property
+    def slots(self) -> list[Slot]:
+        used = (slot for step in self.steps for slot in (*step.slots, step.out))
+        return list(dict.fromkeys([*self.inputs, *self.constants, *used, *self.outputs]))
+
 
 class Reported(TexelError):
     """Steps set their status words. Whoever made the plan knows which nodes those are."""

@@ -53,6 +53,15 @@ class Context:
         executable = Loaded(self.engine, plan)
         return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
 
+    def settings(self) -> str | None:
+        """All that a plan depends on beside its graph. None once an overflow has changed that."""
+        precision = self._precision
+        learnt = precision.large_results or precision.large_factors or precision.gave_up
+        if learnt or not self.engine:
+            return None
+        choices = precision.half, self.literal_sizes, self.fuses, self.appends, self.strict
+        return f"{type(self.engine.target)} {vars(self.engine.target)} {choices}"
+
     def widen(self, overflow: Overflow) -> None:
         """Later plans keep these values in 32 bits. An older plan may find them once more."""
         precision = self._precision

@@ -44,10 +44,16 @@ class Feeds:
         # Where the symbols come from, in order: a value's shape, or else its contents.
         self._sources: list[tuple[str, Callable[[Any], Any]]] = []
         self.roomy: dict[Tensor, str] = {}  # inputs that are the first part of their memory
+        self._states: dict[str, str] = {}  # each one's signature, which is quick to compare
         self._exact: dict[str, bytes] = {}
         self._named: dict[tuple[str, int], Dim] = {}
 
     def tensor(self, name: str, value: Any, pattern: Pattern | None) -> Tensor:
+        if signature := getattr(value, "signature", None):
+            self._states[name] = signature
+            state = Tensor(value.shape, value.dtype, Fed(name))
+            state.storage = value.storage
+            return state
         self._kinds[name] = _kind(value)
         if self._kinds[name] is None:
             raise UnsupportedError("sequences, maps and optional values have no GPU form")
@@ -94,8 +100,32 @@ class Feeds:
             fixed
         )
 
+    def described(self) -> list[Any] | None:
+        """As plain data, if all the inputs were on the host."""
+        if self._states or any(kind is None or len(kind) > 2 for kind in self._kinds.values()):
+            return None
+        return [
+            {name: (dtype.name, rank) for name, (dtype, rank) in self._kinds.items()},
+            [(name, read is _values) for name, read in self._sources],
+            {name: exact.hex() for name, exact in self._exact.items()},
+            self._scope.symbols,
+        ]
+
+    @classmethod
+    def restored(cls, described: list[Any]) -> Feeds:
+        """Serves only to ask for `symbols`."""
+        feeds = cls(Scope(), literal=False)
+        kinds, sources, exact, feeds._scope.symbols = described
+        feeds._kinds = {name: (np.dtype(dtype), rank) for name, (dtype, rank) in kinds.items()}
+        feeds._sources = [(name, _values if values else _SHAPE) for name, values in sources]
+        feeds._exact = {name: bytes.fromhex(text) for name, text in exact.items()}
+        return feeds
+
     def symbols(self, values: Mapping[str, Any]) -> list[int] | None:
         """The symbols' values, or None if the inputs are of other kinds than the plan's."""
+        for name, signature in self._states.items():
+            if getattr(values.get(name), "signature", None) is not signature:
+                return None
         for name, kind in self._kinds.items():
             if _kind(values.get(name)) != kind:
                 return None

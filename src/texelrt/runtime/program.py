@@ -11,11 +11,13 @@ import numpy as np
 from texelrt.errors import TexelError
 from texelrt.graph.model import Graph, Node
 from texelrt.host.nodes import node_reads, on_host
+from texelrt.plan.flat import Reported
 from texelrt.plan.status import NotAnAppend, Overflow
 from texelrt.runtime.context import Context
 from texelrt.runtime.control import is_control, run_nested
 from texelrt.runtime.feeds import Pattern
-from texelrt.runtime.stage import Stage
+from texelrt.runtime.saved import SavedPlans
+from texelrt.runtime.stage import SavedStage, Stage
 from texelrt.runtime.support import announce, note_hosted
 from texelrt.runtime.trace import DRAW, Tracer
 
@@ -66,6 +68,7 @@ class Program:
             self._dying[at].append(name)
         self._children: dict[Hashable, Program] = {}
         self._watch: Watch | None = None
+        self.saved: SavedPlans | None = None  # of the whole model's program
         self._stages: dict[tuple[int, str | None], list[Stage]] = {}
         self._host_constants: dict[str, Any] = {}
         self._draw: Any = None  # the random state, once a node has asked for it
@@ -151,6 +154,11 @@ class Program:
                 if self._watch:
                     self._watch(stage, symbols, values)
                 stage.run(symbols, values, for_host)
+            except Reported:  # by a saved plan; one that is traced can name the node
+                self.saved = None
+                self._stages[start, answer].remove(stage)
+                stage.close()
+                continue
             except (Overflow, NotAnAppend) as reason:
                 self._stages[start, answer].remove(stage)
                 stage.close()
@@ -192,12 +200,15 @@ class Program:
         stages = self._stages.setdefault((start, answer), [])
         for at, stage in enumerate(stages):
             symbols = stage.match(values)
-            if symbols is not None:
+            if symbols is not None and not (self._watch and type(stage) is SavedStage):
                 if at:
                     stages[: at + 1] = stage, *stages[:at]
                 return stage, symbols
-        stage = Stage(self, start, values)
+        saved = None if start or answer or self._watch else self.saved
+        stage = (saved and saved.find(self, values)) or Stage(self, start, values)
         stages.insert(0, stage)
+        if saved and self._draw is None:
+            saved.keep(stage)
         if len(stages) > _MOST_STAGES:
             stages.pop().close()
         symbols = stage.match(values)

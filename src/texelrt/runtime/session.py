@@ -19,6 +19,7 @@ from texelrt.host.nodes import Host
 from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program, Watch
 from texelrt.runtime.release import without_weights
+from texelrt.runtime.saved import SavedPlans
 from texelrt.runtime.support import check_support
 from texelrt.runtime.turns import Reentered, Turns
 from texelrt.runtime.winners import load_winners
@@ -38,7 +39,9 @@ class Runner:
         device: Device,
         options: Options,
         strict: bool,
+        saved: SavedPlans | None = None,
     ) -> None:
+        self._saved = saved
         self.graph, self.device, self._listing = graph, device, options.listing
         self.outputs = tuple(port.name for port in graph.outputs)
         self.context = Context(None, options, strict, Host(opsets))
@@ -175,7 +178,7 @@ class Runner:
         _close(self.context, self._programs)
         old = self.context
         self.context = Context(None, old.options, old.strict, Host({}))
-        self.graph = without_weights(self.graph)
+        self.graph, self._saved = without_weights(self.graph), None
         self._closer.detach()
 
     def _program(self, names: tuple[str, ...], values: Mapping[str, Any]) -> Program:
@@ -187,6 +190,7 @@ class Runner:
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.pop(next(iter(self._programs))).close()
             self._programs[key] = Program(self.context, self.graph, set(values), names)
+            self._programs[key].saved = self._saved
         return self._programs[key]
 
     def _wanted_on_host(self, on_device: bool | Collection[str]) -> frozenset[str]:

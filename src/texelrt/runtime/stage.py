@@ -10,11 +10,14 @@ import numpy as np
 from texelrt.backends.base import Executable
 from texelrt.errors import UnsupportedError
 from texelrt.ops.control import Repeats
+from texelrt.plan.flat import FlatPlan
 from texelrt.plan.plan import Plan
 from texelrt.plan.updates import Updates, plan_updates, writes_in_place
 from texelrt.primitives.tensor import Fed, Known, Tensor, Update
 from texelrt.runtime.contents import contents
+from texelrt.runtime.feeds import Feeds
 from texelrt.runtime.growth import Growth, Prefix, as_prefix, make_room
+from texelrt.runtime.loading import Loaded
 from texelrt.runtime.trace import NeedsValues, Tracer
 from texelrt.sizes.size import Scope, Size, hint, is_multiple, product
 
@@ -125,6 +128,13 @@ class Stage:
             self._on_host[name] = lambda symbols: _frozen(array)
         return True
 
+    def as_whole_run(self) -> tuple[FlatPlan, Feeds, list[Any]] | None:
+        """What a `SavedStage` is made of, if this one plan computes all of a run's results."""
+        apart = self.start or self.end < len(self.program.nodes) or self.growths or self._written
+        if apart or self._on_host or not isinstance(self.executable, Loaded):
+            return None
+        return self.executable.flat, self._feeds, [self._outputs, self._copies, self._axes]
+
     def match(self, values: Mapping[str, Any]) -> list[int] | None:
         """The symbols' values, if this stage serves these inputs."""
         symbols = self._feeds.symbols(values)
@@ -183,6 +193,27 @@ class Stage:
         executable, self.executable = self.executable, None
         if executable:
             executable.close()
+
+
+class SavedStage(Stage):
+    """A whole run that an earlier process planned. Nothing links it to the graph's nodes."""
+
+    def __init__(
+        self,
+        program: Program,
+        plan: FlatPlan,
+        feeds: Feeds,
+        holds: Callable[[Sequence[int]], bool],
+        routes: list[Any],
+    ) -> None:
+        assert program.context.engine is not None
+        self.program, self.start, self.end = program, 0, len(program.nodes)
+        self.plan = self.question = self.refusal = self.refused = None
+        self._feeds, self._holds, self._has_prefixes = feeds, holds, False
+        self._outputs, self._copies, self._axes = routes
+        self._inputs, self._count = [str(slot.name) for slot in plan.inputs], len(plan.outputs)
+        self.growths, self._on_host, self._last, self._resident = [], {}, None, (None, [])
+        self.executable = program.context.engine.load(plan)
 
 
 def _may_grow(result: Tensor, update: Update, inputs: Collection[Tensor]) -> bool:
