@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import signal
 import sys
 import threading
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 SMALL_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 _OFFER = f"{SMALL_MODEL} (a download of 270 MB, the first time)"
+_PIPE_SECONDS = 5
 
 Source = Annotated[
     str | None,
@@ -91,6 +93,9 @@ def _whole_prompt(given: str | None) -> str | None:
     """None is for a chat at a terminal."""
     if sys.stdin.isatty():
         return given
+    if given and _pipe_is_silent():
+        note(f"Nothing came through the pipe in {_PIPE_SECONDS} seconds, so it is left out.")
+        return given
     data = sys.stdin.buffer.read()
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     try:
@@ -100,6 +105,13 @@ def _whole_prompt(given: str | None) -> str | None:
     if not (given or piped.strip()):
         raise InputError("there is no prompt; give one as an argument, or through the pipe")
     return "\n\n".join(filter(None, (given, piped)))
+
+
+def _pipe_is_silent() -> bool:
+    """A program that starts this one often leaves it a pipe, and never writes to it."""
+    with contextlib.suppress(OSError):  # Windows cannot tell
+        return not select.select([sys.stdin], [], [], _PIPE_SECONDS)[0]
+    return False
 
 
 def _take_turns(talk: _Conversation) -> None:

@@ -53,6 +53,7 @@ class Decoder:
         self._starts: list[int] = []  # of the runs that wrote them
         self._reader: object = None  # the list that `_held` was last a beginning of
         self.reused = 0  # how many ids of the last prompt were held already
+        self._running = False
         self._lock = threading.RLock()
 
     @property
@@ -75,6 +76,7 @@ class Decoder:
         ids = list(prompt)
         while len(ids) <= self.config.context:
             with self._lock:
+                self._recover()
                 if self._reader is not ids:
                     self.reused = self._reusable(ids, sampler.repeatable)
                     self._keep(self.reused)
@@ -91,6 +93,7 @@ class Decoder:
         result = np.empty((len(ids), self.vocabulary), np.float32)
         most = max(1, min(_MOST_TOKENS, _MOST_LOGITS // self.vocabulary))
         with self._lock:
+            self._recover()
             self._keep(0)
             for at in range(0, len(ids), most):
                 result[at : at + most] = self._run(ids[at : at + most], None)
@@ -120,6 +123,15 @@ class Decoder:
         # A part of a run would be rounded otherwise than the whole was, and might choose otherwise.
         return self._starts[bisect.bisect_right(self._starts, same) - 1]
 
+    def _recover(self) -> None:
+        """An exception, such as Ctrl-C's, may have left the caches half written."""
+        if self._running:
+            self._keep(0)
+            for cache in self._caches:
+                cache.keys.reset()
+                cache.values.reset()
+            self._running = False
+
     def _keep(self, count: int) -> None:
         self._reader = None
         del self._held[count:], self._starts[bisect.bisect_left(self._starts, count) :]
@@ -131,10 +143,11 @@ class Decoder:
             self._caches += [
                 Cache(State(shape, dtype), State(shape, dtype)) for _ in range(c.layers)
             ]
-        at = len(self._held)
+        at, self._running = len(self._held), True
         result: Array = self.step.numpy(np.array(ids, np.int32), at, choice)
         self._starts.append(at)
         self._held += ids
+        self._running = False
         return result
 
 

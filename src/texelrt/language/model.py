@@ -16,6 +16,7 @@ import numpy as np
 
 from texelrt.backends.base import Device, Stats
 from texelrt.errors import InputError, ModelError, OptionError
+from texelrt.flags import suggest
 from texelrt.language import sources, text
 from texelrt.language.decoder import Decoder
 from texelrt.language.sampling import Sampler, check_option
@@ -24,6 +25,16 @@ from texelrt.language.tokenizer import Tokenizer
 from texelrt.primitives.types import Array
 
 Stops = str | int | Iterable[str | int] | None
+_OPTIONS = (
+    "max_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repeat_penalty",
+    "seed",
+    "stop",
+)
 
 
 class TooLong(InputError):
@@ -153,8 +164,11 @@ class LanguageModel:
         repeat_penalty: float = 1.0,
         seed: int | None = None,
         stop: Stops = None,
+        **others: Any,
     ) -> Iterator[Any]:
         """Not a generator, so that a mistake is raised by the call that made it."""
+        for name in others:
+            raise OptionError(f"an answer has no option {name!r}; {suggest(name, _OPTIONS)}")
         if not ids:
             raise InputError("the prompt has no tokens")
         if max_tokens is not None:

@@ -73,10 +73,19 @@ class Tensor(Held):
             raise ValueError("a texelrt.Tensor cannot be seen as an array without a copy")
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
         if copy is False:
             raise BufferError("a texelrt.Tensor cannot be exported without a copy")
-        return self.numpy().__dlpack__(**options)
+        options: Any = {"max_version": max_version, "dl_device": dl_device}
+        given = {name: x for name, x in options.items() if x is not None}  # older NumPy has neither
+        return self.numpy().__dlpack__(stream=stream, **given)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """Where the copy will be."""
