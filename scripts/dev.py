@@ -122,6 +122,21 @@ def set_up_shader_tools():
     return env
 
 
+def set_up_browser():
+    """Chromium runs the exported models, and Node checks the player's source."""
+    if not (shutil.which("chromium") or shutil.which("google-chrome")):
+        apt_install("Chromium", ["chromium", "fonts-dejavu-core"])
+    if not shutil.which("npm"):
+        apt_install("Node", ["nodejs", "npm"])
+    stamp, wanted = ROOT / "node_modules" / "texelrt.stamp", (ROOT / "package.json").read_text()
+    if (npm := shutil.which("npm")) and not (stamp.exists() and stamp.read_text() == wanted):
+        say("Installing TypeScript, ESLint and Prettier into node_modules")
+        quiet = "--silent", "--no-audit", "--no-fund"
+        if not succeeds(npm, "install", "--no-package-lock", "--ignore-scripts", *quiet):
+            sys.exit("npm failed; its message is above")
+        stamp.write_text(wanted)
+
+
 def demo(arguments):
     set_up_python("demo")
     if sys.platform == "linux":
@@ -135,17 +150,20 @@ def test(arguments):
     if sys.platform == "linux":
         set_up_drivers()
         env = set_up_shader_tools()
+    set_up_browser()
     env["PATH"] = f"{BIN}{os.pathsep}{env['PATH']}"
     # Tests start many processes, and one that finds no bytecode compiles PyTorch's source again.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     env.setdefault("PYTHONPYCACHEPREFIX", str(VENV / "bytecode"))
     lint = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
+    lint.append(["npm", "run", "--silent", "check"])
     workers = ["-n", "2", "--dist", "worksteal"]
     failed = []
     for tool, *rest in [*([] if arguments else lint), ["pytest", *workers, *arguments]]:
         name = " ".join([tool, *rest])
         say(name)
-        if not succeeds(BIN / tool, *rest, env=env):
+        program = shutil.which(tool, path=env["PATH"])
+        if not (program and succeeds(program, *rest, env=env)):
             failed.append(name)
     say(f"Failed: {'; '.join(failed)}" if failed else "All passed")
     return 1 if failed else 0

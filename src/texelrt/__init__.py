@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from texelrt.tensors.jit import jit
     from texelrt.tensors.state import State
     from texelrt.tensors.tensor import Tensor
+    from texelrt.web.export import export_web
 
 __version__ = "0.1.0"
 
@@ -40,6 +41,7 @@ __all__ = [
     "__version__",
     "compat",
     "devices",
+    "export_web",
     "flags",
     "from_torch",
     "functional",
@@ -53,6 +55,7 @@ _LAZY = {
     "LanguageModel": "texelrt.language.model",
     "Tensor": "texelrt.tensors.tensor",
     "devices": "texelrt.backends",
+    "export_web": "texelrt.web.export",
     "from_torch": "texelrt.pytorch",
     "jit": "texelrt.tensors.jit",
 }

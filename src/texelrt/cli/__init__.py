@@ -10,7 +10,19 @@ from typing import Annotated
 import typer
 
 import texelrt
-from texelrt.cli import bench, chat, check, demo, devices, execute, flags, inspect, run, tune
+from texelrt.cli import (
+    bench,
+    chat,
+    check,
+    demo,
+    devices,
+    execute,
+    export,
+    flags,
+    inspect,
+    run,
+    tune,
+)
 from texelrt.cli.display import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -23,6 +35,7 @@ for command in (
     inspect.inspect,
     check.check,
     tune.tune,
+    export.export,
     flags.flags,
 ):
     app.command()(command)

@@ -1,6 +1,10 @@
 """`texelrt demo`"""
 
+import signal
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Annotated, Any
 
@@ -8,7 +12,8 @@ import typer
 
 from texelrt.cli import options
 from texelrt.cli.display import DRIVER_ADVICE, device_line, milliseconds, note, say, table
-from texelrt.errors import UnsupportedError
+from texelrt.cli.export import write_folder
+from texelrt.errors import OptionError, UnsupportedError
 
 REPOSITORY = "hf://Xenova/all-MiniLM-L6-v2"
 QUERY = "How can I speed up my neural network?"
@@ -32,15 +37,23 @@ def demo(
     precision: options.Precision = "f32",
     strict: options.Strict = False,
     flag: options.Flag = None,
+    web: Annotated[
+        bool, typer.Option("--web", help="Serve a page that does it in your browser.")
+    ] = False,
+    port: Annotated[int, typer.Option(help="For --web; 0 takes any that is free.")] = 0,
 ) -> None:
     """Search a few sentences by meaning, with MiniLM from the Hugging Face hub."""
     if not (find_spec("tokenizers") and find_spec("huggingface_hub")):
         raise UnsupportedError(
             "the demo needs the extra 'demo': pip install huggingface_hub tokenizers~=0.21"
         )
+    if web and device is not None:
+        raise OptionError("with --web the browser chooses the device")
     note(f"Loading {REPOSITORY} (a download of 90 MB, the first time)")
-    feeds = _tokenize([query, *SENTENCES])
     model = f"{REPOSITORY}/onnx/model.onnx"
+    if web:
+        return _serve(model, query, backend, precision, flag, port)
+    feeds = _tokenize([query, *SENTENCES])
     with options.open_session(model, backend, device, precision, strict, flag) as session:
         times = []
         for _ in range(4):
@@ -60,6 +73,26 @@ def demo(
     )
     if used.kind == "host" and backend == "auto" and device is None:
         say(DRIVER_ADVICE)
+
+
+def _serve(
+    model: str, query: str, backend: str, precision: str, flag: list[str] | None, port: int
+) -> None:
+    from texelrt.graph.files import download
+    from texelrt.web.demo import DIMS, PAGE, add_search_page
+    from texelrt.web.serving import Server
+
+    backends = None if backend == "auto" else ["webgl" if backend == "gl" else backend]
+    with (
+        TemporaryDirectory(prefix="texelrt-") as name,
+        Server(folder := Path(name), port) as server,
+    ):
+        write_folder(model, folder, DIMS, precision, backends, flag)
+        add_search_page(folder, download(f"{REPOSITORY}/tokenizer.json"), query, SENTENCES)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the folder goes
+        with suppress(KeyboardInterrupt):
+            print(f"Open {server.url}{PAGE} in a browser. Ctrl-C stops the server.", flush=True)
+            server.serve_forever()
 
 
 def _tokenize(texts: list[str]) -> dict[str, Any]:

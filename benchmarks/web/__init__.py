@@ -1,0 +1,1 @@
+"""Exported models in Chromium, beside onnxruntime-web and TF.js."""

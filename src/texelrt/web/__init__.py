@@ -1,0 +1,1 @@
+"""Exports a model as a static folder that runs in a browser."""
