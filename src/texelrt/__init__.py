@@ -16,9 +16,10 @@ from texelrt.errors import (
 if TYPE_CHECKING:
     from texelrt import compat, functional
     from texelrt import numpy as numpy  # not in __all__, where it would hide NumPy
+    from texelrt import pytorch as pytorch
     from texelrt.backends import devices
     from texelrt.language.model import LanguageModel
-    from texelrt.pytorch import from_torch
+    from texelrt.pytorch import accelerate, from_torch
     from texelrt.session import InferenceSession
     from texelrt.tensors.jit import jit
     from texelrt.tensors.state import State
@@ -39,6 +40,7 @@ __all__ = [
     "TexelError",
     "UnsupportedError",
     "__version__",
+    "accelerate",
     "compat",
     "devices",
     "export_web",
@@ -54,6 +56,7 @@ _LAZY = {
     "State": "texelrt.tensors.state",
     "LanguageModel": "texelrt.language.model",
     "Tensor": "texelrt.tensors.tensor",
+    "accelerate": "texelrt.pytorch",
     "devices": "texelrt.backends",
     "export_web": "texelrt.web.export",
     "from_torch": "texelrt.pytorch",
@@ -62,7 +65,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("compat", "functional", "numpy"):
+    if name in ("compat", "functional", "numpy", "pytorch"):
         return import_module(f"texelrt.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'texelrt' has no attribute {name!r}")

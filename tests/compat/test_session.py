@@ -78,6 +78,17 @@ def test_a_session_describes_itself_as_onnxruntimes_does(model, install):
     assert onnxruntime.InferenceSession is type(real)
 
 
+@pytest.mark.parametrize("word", ["?", "None"])
+def test_a_free_size_keeps_its_word(install, word):
+    nodes = [helper.make_node("Relu", ["x"], ["y"])]
+    model = model_of(nodes, {"x": floats(1, 1)}, shapes={"x": [word, word]}).SerializeToString()
+    want = onnxruntime.InferenceSession(model).get_inputs()[0].shape
+    install()
+    session = onnxruntime.InferenceSession(model)
+    assert session.get_inputs()[0].shape == want == [word, word]
+    assert session.run(None, {"x": floats(2, 3)})[0].shape == (2, 3)
+
+
 def test_wrong_options_are_refused(install):
     with pytest.raises(texelrt.OptionError, match="did you mean 'pack'"):
         install(pak=False)

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,9 @@ def metadata(header: onnx.ModelProto) -> ModelMetadata:
 def described(port: Port, sizes: Mapping[str, int]) -> NodeArg:
     """`sizes` are those that the options fix."""
     shape = [sizes.get(size, size) if isinstance(size, str) else size for size in port.shape or ()]
+    if len(port.spellings) == len(shape):  # programs take a string to mean that a size is free
+        pairs = zip(shape, port.spellings, strict=True)
+        shape = [sizes.get(word, word) if size is None and word else size for size, word in pairs]
     return NodeArg(port.name, port.type, shape)
 
 
@@ -63,7 +66,7 @@ class Output(NodeArg):
         if found.dtype is not None and not port.type:
             name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(found.dtype))
             found = Port(found.name, f"tensor({name.lower()})", found.dtype, found.shape)
-        return described(found, sizes)
+        return described(replace(found, spellings=port.spellings), sizes)
 
     @property
     def type(self) -> str:

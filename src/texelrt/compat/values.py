@@ -99,7 +99,14 @@ class OrtValue:
         return isinstance(self._content, np.ndarray | Tensor)
 
     def is_sparse_tensor(self) -> bool:
-        return False
+        theirs = library.real()
+        return bool(theirs and isinstance(self._content, theirs.compiled.SparseTensor))
+
+    def as_sparse_tensor(self) -> Any:
+        """Only a model that went to onnxruntime gives one."""
+        if not self.is_sparse_tensor():
+            raise library.translated(InputError("the value is no sparse tensor"), RuntimeError)
+        return library.real().SparseTensor(self._content)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._content, list) and all(hasattr(x, "dtype") for x in self._content)

@@ -41,6 +41,8 @@ class Port:
     dtype: dtype[Any] | None  # None unless it is a tensor of a declared type
     # A size, the name of a size, or None for an unnamed one. None as a whole for an unknown rank.
     shape: tuple[int | str | None, ...] | None
+    # What the file calls each size. An unnamed one may have such a word as "?".
+    spellings: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(eq=False)

@@ -33,7 +33,8 @@ def read_port(name: str, proto: onnx.TypeProto) -> Port:
     what, tensor = f"the value {name!r}", proto.tensor_type
     dtype = element_dtype(tensor.elem_type, what) if tensor.elem_type else None
     shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Port(name, _spell(proto, what), dtype, shape)
+    spellings = tuple(dim.dim_param for dim in tensor.shape.dim)
+    return Port(name, _spell(proto, what), dtype, shape, spellings)
 
 
 def port_proto(port: Port) -> onnx.ValueInfoProto:

@@ -1,52 +1,15 @@
 import os
 import subprocess
 import sys
-import tomllib
-from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
 import torch
-from gpu_tools import relative_error
 from torch import nn
+from torch_tools import OPTIONS, assert_same, compiled
 
 import texelrt
-
-OPTIONS = {"backend": "vulkan", "strict": True}
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def sessions(monkeypatch):
-    """Those that the test opens."""
-    opened, original = [], texelrt.InferenceSession.__init__
-
-    def recording(self, *arguments, **options):
-        original(self, *arguments, **options)
-        opened.append(self)
-
-    monkeypatch.setattr(texelrt.InferenceSession, "__init__", recording)
-    return opened
-
-
-def compiled(module, **keywords):
-    """Through the entry point that the package declares, whether or not it is installed."""
-    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())
-    value = project["project"]["entry-points"]["torch_dynamo_backends"]["texelrt"]
-    backend = EntryPoint("texelrt", value, "torch_dynamo_backends").load()
-    return torch.compile(module, backend=backend, options=OPTIONS, **keywords)
-
-
-def assert_same(got, want):
-    assert got.dtype == want.dtype
-    assert relative_error(got.numpy(), want.numpy()) < 1e-4
+from texelrt.pytorch import counts
 
 
 class Scaled(nn.Module):
@@ -75,6 +38,15 @@ def test_from_torch_keeps_the_modules_manner():
         run(x)
     with pytest.raises(texelrt.InputError, match="axis 1 of 'x' is 3, but was exported for 4"):
         run(x=x[:, :3], scale=3.0)
+
+
+def test_from_torch_exports_once_and_takes_the_weights_of_the_day(tmp_path, monkeypatch):
+    x, options = torch.randn(2, 4), OPTIONS | {"cache_dir": str(tmp_path)}
+    for module in Scaled().eval(), Scaled().eval():
+        run, want = texelrt.from_torch(module, x, **options), module(x)["y"]
+        module.shift.zero_()
+        assert_same(run(x)["y"], want)
+        monkeypatch.setattr(torch.onnx, "export", None)
 
 
 def test_a_branch_on_a_size_is_never_taken_wrongly():
@@ -115,26 +87,31 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_compile_serves_every_batch_size(sessions, dynamic):
+def test_compile_serves_every_batch_size(dynamic):
     module = Scaled().eval()
     run = compiled(module, dynamic=dynamic)
     for batch in (2, 3, 7, 5):
         x = torch.randn(batch, 4)
         assert_same(run(x)["y"], module(x)["y"])
-    assert len(sessions) == (1 if dynamic else 2)  # PyTorch first takes the size as fixed
-    assert len(sessions[-1].get_inputs()) == 1 and sessions[-1].stats.dispatches
+    assert counts().exports == (1 if dynamic else 2)  # PyTorch first takes the size as fixed
+    assert counts().on_gpu == {"Scaled": 4} and counts().uploaded_bytes == 17 * 4 * 4
     if dynamic:
         assert_same(run(x, 0.5)["y"], module(x, 0.5)["y"])
 
 
-def test_compile_follows_the_weights(sessions):
+def test_compile_follows_the_weights():
     first, second, x = Scaled().eval(), Scaled().eval(), torch.randn(2, 4)
     runs = {module: compiled(module) for module in (first, second)}
     for module in (first, second, first):
         assert_same(runs[module](x)["y"], module(x)["y"])
-    assert len(sessions) == 2
     first.load_state_dict(second.state_dict())
     assert_same(runs[first](x)["y"], second(x)["y"])
+    for _ in range(4):  # until the buffer is fed
+        first.shift.add_(1)
+        assert_same(runs[first](x)["y"], first(x)["y"])
+    first.linear.weight = nn.Parameter(torch.randn(4, 4))
+    assert_same(runs[first](x)["y"], first(x)["y"])
+    assert counts().exports == 1
 
 
 def tokens(batch, length=12):
@@ -143,7 +120,7 @@ def tokens(batch, length=12):
     return {"input_ids": torch.randint(5, 90, (batch, length)), "attention_mask": mask}
 
 
-def check_both_routes(module, inputs, output, sessions):
+def check_both_routes(module, inputs, output):
     """Each serves new batch sizes with the model that it has."""
     example = inputs(2)
     shapes = {name: {0: "batch"} for name in example}
@@ -151,7 +128,7 @@ def check_both_routes(module, inputs, output, sessions):
         for batch in (2, 3, 4):
             given = inputs(batch)
             assert_same(run(**given)[output], module(**given)[output])
-    assert len(sessions) == 3
+    assert counts().exports == 2
 
 
 def test_a_transformers_attention_is_fused(capsys):
@@ -168,18 +145,18 @@ def test_a_transformers_attention_is_fused(capsys):
 
 
 @pytest.mark.models
-def test_a_pretrained_resnet(sessions):
+def test_a_pretrained_resnet():
     from transformers import AutoModelForImageClassification
 
     module = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
     check_both_routes(
-        module, lambda batch: {"pixel_values": torch.randn(batch, 3, 64, 64)}, "logits", sessions
+        module, lambda batch: {"pixel_values": torch.randn(batch, 3, 64, 64)}, "logits"
     )
 
 
 @pytest.mark.models
-def test_a_pretrained_bert(sessions):
+def test_a_pretrained_bert():
     from transformers import AutoModel
 
     module = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
-    check_both_routes(module, tokens, "last_hidden_state", sessions)
+    check_both_routes(module, tokens, "last_hidden_state")
