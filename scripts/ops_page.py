@@ -9,7 +9,7 @@ from onnx import defs
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / "src"), str(ROOT / "tests")]
 
-import node_suite  # noqa: E402
+from support import node_suite  # noqa: E402
 
 import texelrt.ops  # noqa: E402, F401  (fills the table)
 from texelrt.graph.model import Node  # noqa: E402

@@ -4,9 +4,9 @@ import zlib
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before onnxruntime is first imported
 
 import pytest
-from glsl_tools import GLSLANG, complaints
-from gpu_tools import CONFIGS
-from spirv_tools import Checker
+from support.glsl_tools import GLSLANG, complaints
+from support.gpu_tools import CONFIGS
+from support.spirv_tools import Checker
 
 from texelrt.backends import choose_device
 from texelrt.shader import glsl, spirv

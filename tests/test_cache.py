@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gpu_tools import check, expected, floats, open_session, relative_error
-from graph_tools import parse
-from small_models import encoder, sentences
+from support.gpu_tools import check, expected, floats, open_session, relative_error
+from support.graph_tools import parse
+from support.small_models import encoder, sentences
 
 from texelrt import cache as cache_module
 from texelrt.backends.vulkan import pipelines
@@ -21,8 +21,8 @@ RELU = parse("g (float[n] x) => (float[n] y) { y = Relu (x) }")
 # Its shapes after the first show that a saved plan has kept its guards.
 START = """
 import sys
-from gpu_tools import expected, open_session, relative_error
-from small_models import encoder, sentences
+from support.gpu_tools import expected, open_session, relative_error
+from support.small_models import encoder, sentences
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.runtime.trace import Tracer
 

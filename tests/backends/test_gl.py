@@ -6,10 +6,18 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from glsl_tools import complaints
-from gpu_tools import assert_close, check, expected, floats, model_of, open_session, relative_error
 from onnx import helper
-from small_models import encoder, sentences
+from support.glsl_tools import complaints
+from support.gpu_tools import (
+    assert_close,
+    check,
+    expected,
+    floats,
+    model_of,
+    open_session,
+    relative_error,
+)
+from support.small_models import encoder, sentences
 
 import texelrt
 from texelrt.backends.gl.gpu import gpus

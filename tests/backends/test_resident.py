@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats, model_of, open_session
-from graph_tools import parse
 from onnx.helper import make_node
+from support.gpu_tools import assert_close, expected, floats, model_of, open_session
+from support.graph_tools import parse
 
 BACKENDS = ["vulkan", "webgpu"]
 APPEND = parse(

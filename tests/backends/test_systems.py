@@ -9,9 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from gpu_tools import assert_close, floats
-from graph_tools import parse
 from packaging.requirements import Requirement
+from support.gpu_tools import assert_close, floats
+from support.graph_tools import parse
 
 import texelrt
 from texelrt import backends

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, floats, open_session
-from graph_tools import parse
 from robustness.test_faults import Failing
+from support.gpu_tools import assert_close, floats, open_session
+from support.graph_tools import parse
 
 import texelrt
 from texelrt.backends.vulkan import blocks

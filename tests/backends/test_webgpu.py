@@ -4,8 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check, expected, floats, model_of, open_session, relative_error
 from onnx import helper
+from support.gpu_tools import (
+    assert_close,
+    check,
+    expected,
+    floats,
+    model_of,
+    open_session,
+    relative_error,
+)
 
 import texelrt
 from texelrt.backends.base import Stats

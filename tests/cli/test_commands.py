@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from graph_tools import normal, parse
+from support.graph_tools import normal, parse
 
 import texelrt
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from written import written
+from support.written import written
 
 from texelrt import TexelError
 from texelrt.cli import results

@@ -3,8 +3,8 @@ import re
 
 import onnx
 import pytest
-from graph_tools import normal, parse
-from spirv_tools import complaint
+from support.graph_tools import normal, parse
+from support.spirv_tools import complaint
 
 
 @pytest.fixture

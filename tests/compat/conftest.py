@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from gpu_tools import floats, model_of
 from onnx import helper
+from support.gpu_tools import floats, model_of
 
 import texelrt
 

@@ -1,8 +1,8 @@
 import numpy as np
 import onnxruntime
 import pytest
-from gpu_tools import assert_close, floats, model_of
 from onnx import helper
+from support.gpu_tools import assert_close, floats, model_of
 
 import texelrt
 

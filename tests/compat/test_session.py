@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from gpu_tools import assert_close, floats, model_of
 from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as state
+from support.gpu_tools import assert_close, floats, model_of
 
 import texelrt
 

@@ -4,9 +4,9 @@ import random
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gpu_tools import model_of, reference
 from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
+from support.gpu_tools import model_of, reference
 
 RUNS = 4
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17, 32, 33, 70, 132]

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from profiles import PROFILES, simulated
+from support.profiles import PROFILES, simulated
 
 import texelrt
 from fuzz.steps import random_case

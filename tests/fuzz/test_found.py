@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check, check_op, expected, floats, model_of, open_session
 from onnx import TensorProto
 from onnx.helper import make_node
-from profiles import PROFILES, simulated
+from support.gpu_tools import check, check_op, expected, floats, model_of, open_session
+from support.profiles import PROFILES, simulated
 
 import texelrt
 from fuzz.trials import assert_alike

@@ -4,8 +4,8 @@ import random
 import warnings
 
 import numpy as np
-from gpu_tools import CONFIGS, open_session, reference
-from profiles import PROFILES, lowered, simulated
+from support.gpu_tools import CONFIGS, open_session, reference
+from support.profiles import PROFILES, lowered, simulated
 
 from fuzz.graphs import is_large, is_long
 from fuzz.guards import guarded

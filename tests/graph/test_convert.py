@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from graph_tools import as_model, assert_same, normal, parse, run
+from support.graph_tools import as_model, assert_same, normal, parse, run
 
 from texelrt.graph.convert import function_graph, has_function, node_proto
 from texelrt.graph.load import load_model

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from graph_tools import as_model, assert_same, normal, parse, run
 from onnx import TensorProto, helper, numpy_helper
+from support.graph_tools import as_model, assert_same, normal, parse, run
 
 from texelrt import ModelError, UnsupportedError, limits
 from texelrt.graph.load import load_model

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graph_tools import as_model, assert_same, normal, parse, run
+from support.graph_tools import as_model, assert_same, normal, parse, run
 
 from texelrt.graph.load import load_model
 from texelrt.graph.rewrite import rewrite

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from gpu_tools import expected, floats, open_session
-from written import written
+from support.gpu_tools import expected, floats, open_session
+from support.written import written
 
 import texelrt
 import texelrt.compat

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check, check_op, expected, floats, model_of
 from onnx.helper import make_node
-from written import written
+from support.gpu_tools import check, check_op, expected, floats, model_of
+from support.written import written
 
 import texelrt
 

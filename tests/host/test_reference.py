@@ -9,14 +9,14 @@ import contextlib
 import copy
 import re
 
-import node_suite
 import numpy as np
 import onnx
 import pytest
 from fuzz.trials import trial
-from gpu_tools import expected, floats, model_of
 from onnx.helper import make_node, make_opsetid
 from onnxruntime.capi import _pybind_state as errors
+from support import node_suite
+from support.gpu_tools import expected, floats, model_of
 
 from texelrt.graph.load import load_model
 from texelrt.host import reference

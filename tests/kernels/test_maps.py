@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from gpu_tools import check_op, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import check_op, floats, model_of, open_session
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((128, 72), (1, 0)), ((6, 3, 20), (2, 1, 0))])

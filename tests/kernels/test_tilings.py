@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_tools import expected, floats, model_of, open_session, relative_error
 from onnx import helper
+from support.gpu_tools import expected, floats, model_of, open_session, relative_error
 
 from texelrt.kernels.attention import Blocking
 from texelrt.kernels.compute import ComputeTarget

@@ -1,6 +1,6 @@
 import pytest
-from gpu_tools import expected, floats, model_of, open_session, relative_error
 from onnx import helper
+from support.gpu_tools import expected, floats, model_of, open_session, relative_error
 
 import texelrt
 from texelrt.backends.vulkan.replay import Replay

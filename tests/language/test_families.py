@@ -4,8 +4,16 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from gpu_tools import CONFIGS, relative_error
-from language_files import greedy, load, logits_of, network, save_folder, save_gguf, some_ids
+from support.gpu_tools import CONFIGS, relative_error
+from support.language_files import (
+    greedy,
+    load,
+    logits_of,
+    network,
+    save_folder,
+    save_gguf,
+    some_ids,
+)
 
 slow = pytest.mark.models
 TRAINED = {"original_max_position_embeddings": 16}
@@ -98,9 +106,7 @@ def test_activations_too_large_for_halves(tmp_path):
     """Gemma's are."""
     reference = network()
     reference.model.layers[0].mlp.up_proj.weight.mul_(2e4)
-    with load(save_folder(reference, tmp_path), precision="f16") as model:
-        with pytest.warns(UserWarning, match="too large for f16"):
-            assert relative_error(model.logits(IDS), logits_of(reference, IDS)) < 1e-2
-            assert list(model.generate(IDS, temperature=0, max_tokens=3)) == greedy(
-                reference, IDS, 3
-            )
+    folder, warned = save_folder(reference, tmp_path), pytest.warns(match="too large for f16")
+    with load(folder, precision="f16") as model, warned:
+        assert relative_error(model.logits(IDS), logits_of(reference, IDS)) < 1e-2
+        assert list(model.generate(IDS, temperature=0, max_tokens=3)) == greedy(reference, IDS, 3)

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 
-import language_files as files
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
-from language_files import load, save_folder, save_gguf
+from support import language_files as files
+from support.language_files import load, save_folder, save_gguf
 
 import texelrt
 from texelrt import DeviceError, ModelError, UnsupportedError
@@ -84,9 +84,9 @@ def test_missing_things(network, tmp_path):
     save_gguf(network, tmp_path / "a.gguf", split_max_tensors=8)
     with pytest.raises(ModelError, match="name one of the folder's GGUF files"):
         load(tmp_path)
-    with load(tmp_path / "a-00001-of-00002.gguf") as model:
-        with pytest.raises(ModelError, match="takes only ids"):
-            model.generate("text")
+    first = tmp_path / "a-00001-of-00002.gguf"
+    with load(first) as model, pytest.raises(ModelError, match="takes only ids"):
+        model.generate("text")
     (tmp_path / "a-00002-of-00002.gguf").unlink()
     with pytest.raises(ModelError, match="a-00002-of-00002"):
         load(tmp_path / "a-00001-of-00002.gguf")

@@ -6,10 +6,10 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import language_files as files
 import numpy as np
 import pytest
-from language_files import greedy, load, some_ids
+from support import language_files as files
+from support.language_files import greedy, load, some_ids
 
 import texelrt
 from texelrt import InputError, OptionError

@@ -1,8 +1,8 @@
 """Tokenizers and templates, against the libraries that models are trained with."""
 
-import language_files as files
 import numpy as np
 import pytest
+from support import language_files as files
 from tokenizers import Tokenizer, models
 
 from texelrt import InputError, ModelError

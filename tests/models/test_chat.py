@@ -9,8 +9,8 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import torch
-from language_files import load, save_gguf
-from language_tools import SMOLLM2
+from support.language_files import load, save_gguf
+from support.language_tools import SMOLLM2
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 pytestmark = pytest.mark.models

@@ -2,10 +2,10 @@
 
 from itertools import islice
 
-import language_tools as tools
 import numpy as np
 import pytest
-from gpu_tools import open_session, relative_error
+from support import language_tools as tools
+from support.gpu_tools import open_session, relative_error
 
 pytestmark = pytest.mark.models
 

@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from gpu_tools import expected, floats, open_session, relative_error
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
-from small_models import encoder, sentences
-from written import written
+from support.gpu_tools import expected, floats, open_session, relative_error
+from support.small_models import encoder, sentences
+from support.written import written
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model is laid out")
 

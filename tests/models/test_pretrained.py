@@ -1,10 +1,10 @@
 """MiniLM from the hub, and a ResNet exported from PyTorch. The plain ones are quick tests too."""
 
-import language_tools as tools
 import numpy as np
 import pytest
-from gpu_tools import open_session, relative_error
 from huggingface_hub import hf_hub_download
+from support import language_tools as tools
+from support.gpu_tools import open_session, relative_error
 
 from benchmarks.workloads import images, pad
 

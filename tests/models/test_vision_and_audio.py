@@ -1,11 +1,11 @@
 """Real vision and audio models, each at two sizes, against onnxruntime's CPU."""
 
-import model_files
 import numpy as np
 import onnxruntime
 import pytest
-from gpu_tools import floats, open_session, relative_error
 from PIL import Image, ImageDraw
+from support import model_files
+from support.gpu_tools import floats, open_session, relative_error
 
 pytestmark = pytest.mark.models
 

@@ -12,14 +12,14 @@ import sys
 import tomllib
 from pathlib import Path
 
-import language_tools
 import numpy as np
 import onnx
 import platformdirs
 import pytest
-from gpu_tools import relative_error
 from huggingface_hub import hf_hub_download
 from models.test_pretrained import MINILM, sentences
+from support import language_tools
+from support.gpu_tools import relative_error
 
 from scripts.dev import apt_install
 

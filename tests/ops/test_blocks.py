@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 import pytest
-from gpu_tools import CONFIGS, floats, model_of, open_session, relative_error
 from onnx.helper import make_node
+from support.gpu_tools import CONFIGS, floats, model_of, open_session, relative_error
 
 import texelrt
 from texelrt.ops.blocks import KINDS

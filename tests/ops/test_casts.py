@@ -1,8 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_tools import model_of, open_session
 from onnx import helper, numpy_helper
+from support.gpu_tools import model_of, open_session
 
 SMALL = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"]
 

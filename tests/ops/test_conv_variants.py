@@ -1,5 +1,5 @@
 import pytest
-from gpu_tools import check_op, floats
+from support.gpu_tools import check_op, floats
 
 
 @pytest.mark.parametrize(

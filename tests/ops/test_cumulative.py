@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check_op, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import assert_close, check_op, floats, model_of, open_session
 
 
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 1)])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gpu_tools import check_op, floats
+from support.gpu_tools import check_op, floats
 
 
 def parts(z):

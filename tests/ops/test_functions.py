@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from gpu_tools import model_of, open_session
 from onnx import helper
+from support.gpu_tools import model_of, open_session
 
 INF, NAN, MOST = np.inf, np.nan, np.finfo(np.float32).max
 _rng = np.random.default_rng(0)

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check, check_op, model_of
 from onnx import helper
+from support.gpu_tools import check, check_op, model_of
 
 import texelrt
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check_op, floats
 from onnx import TensorProto
+from support.gpu_tools import check_op, floats
 
 import texelrt
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from gpu_tools import check, check_op, floats, model_of
 from onnx.helper import make_node
+from support.gpu_tools import check, check_op, floats, model_of
 
 import texelrt
 

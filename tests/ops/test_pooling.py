@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gpu_tools import check_op, floats
+from support.gpu_tools import check_op, floats
 
 
 def test_a_window_past_the_padding_counts_only_what_it_covers(config):

@@ -1,8 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_tools import check, check_op, floats, model_of, open_session
 from onnx.helper import make_node
+from support.gpu_tools import check, check_op, floats, model_of, open_session
 
 MICROSOFT = {"domain": "com.microsoft"}
 f32 = np.float32

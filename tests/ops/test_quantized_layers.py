@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check, check_op, floats
-from written import written
+from support.gpu_tools import check, check_op, floats
+from support.written import written
 
 MICROSOFT = {"domain": "com.microsoft"}
 f32, u8 = np.float32, np.uint8

@@ -1,6 +1,6 @@
 import numpy as np
-from gpu_tools import model_of, open_session
 from onnx import helper
+from support.gpu_tools import model_of, open_session
 
 node = helper.make_node
 COUNT = 40_000  # so a mean's standard error is 0.005 of the spread

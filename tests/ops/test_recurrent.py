@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check_op, expected, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import assert_close, check_op, expected, floats, model_of, open_session
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

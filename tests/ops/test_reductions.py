@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_tools import check, check_op, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import check, check_op, floats, model_of, open_session
 
 INF, NAN, LOWEST = np.inf, np.nan, np.finfo(np.float32).min
 node = helper.make_node

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check_op, expected, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import assert_close, check_op, expected, floats, model_of, open_session
 
 FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 

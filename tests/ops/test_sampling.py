@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gpu_tools import check_op, floats
+from support.gpu_tools import check_op, floats
 
 BOXES = np.float32([[0, 0, 14, 14], [3.3, 2.1, 9.7, 6.2], [-4, 5, 30, 12], [6, 6, 6, 6]])
 

@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check, check_op, expected, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import (
+    assert_close,
+    check,
+    check_op,
+    expected,
+    floats,
+    model_of,
+    open_session,
+)
 
 import texelrt
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check, expected, floats, model_of, open_session
 from onnx import TensorProto, helper
-from written import written
+from support.gpu_tools import assert_close, check, expected, floats, model_of, open_session
+from support.written import written
 
 node = helper.make_node
 TO_FLOAT = node("Cast", ["n"], ["f"], to=TensorProto.FLOAT)

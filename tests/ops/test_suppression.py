@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gpu_tools import check_op
+from support.gpu_tools import check_op
 
 from texelrt.ops import suppression
 

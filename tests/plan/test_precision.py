@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats, open_session, relative_error
-from profiles import PROFILES, simulated
-from written import written
+from support.gpu_tools import assert_close, expected, floats, open_session, relative_error
+from support.profiles import PROFILES, simulated
+from support.written import written
 
 f32 = np.float32
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.torch_tools import OPTIONS, assert_same
 from torch import nn
-from torch_tools import OPTIONS, assert_same
 
 import texelrt
 from texelrt.pytorch import counts

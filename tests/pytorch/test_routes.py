@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.torch_tools import OPTIONS, assert_same, compiled
 from torch import nn
-from torch_tools import OPTIONS, assert_same, compiled
 
 import texelrt
 from texelrt.pytorch import counts

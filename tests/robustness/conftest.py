@@ -1,5 +1,5 @@
 import pytest
-from gpu_tools import CONFIGS
+from support.gpu_tools import CONFIGS
 
 
 @pytest.fixture(params=["vulkan", "webgpu", "gl"])

@@ -10,8 +10,8 @@ import random
 from pathlib import Path
 
 import numpy as np
-from gpu_tools import CONFIGS, floats, model_of, open_session
 from onnx.helper import make_node
+from support.gpu_tools import CONFIGS, floats, model_of, open_session
 
 ROWS = floats(64, 64, 8)
 

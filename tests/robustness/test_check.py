@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from gpu_tools import CONFIGS, floats, model_of, open_session
 from onnx.helper import make_node
-from profiles import lowered
+from support.gpu_tools import CONFIGS, floats, model_of, open_session
+from support.profiles import lowered
 
 import texelrt
 from texelrt.cli import main

@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from gpu_tools import CONFIGS, assert_close, floats, model_of, open_session
 from onnx.helper import make_node
+from support.gpu_tools import CONFIGS, assert_close, floats, model_of, open_session
 
 import texelrt
 from texelrt import functional

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, floats, model_of, open_session
 from onnx.helper import make_node
+from support.gpu_tools import assert_close, floats, model_of, open_session
 
 import texelrt
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
-from gpu_tools import CONFIGS, floats, open_session
-from graph_tools import parse
 from robustness.tripwire import SOURCE, moments, tripped
+from support.gpu_tools import CONFIGS, floats, open_session
+from support.graph_tools import parse
 
 import texelrt
 from texelrt import functional

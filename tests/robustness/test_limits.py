@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats, model_of, open_session
 from onnx.helper import make_node
-from profiles import PROFILES, simulated
+from support.gpu_tools import assert_close, expected, floats, model_of, open_session
+from support.profiles import PROFILES, simulated
 
 import texelrt
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check, expected, floats, model_of, open_session
 from onnx.helper import make_node
-from profiles import PROFILES, lowered, simulated
+from support.gpu_tools import assert_close, check, expected, floats, model_of, open_session
+from support.profiles import PROFILES, lowered, simulated
 
 import texelrt
 from texelrt.kernels import context

@@ -3,9 +3,9 @@
 import sys
 
 import pytest
-from gpu_tools import floats, model_of
 from onnx.helper import make_node
 from robustness import soak
+from support.gpu_tools import floats, model_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 BACKENDS = [{"backend": name} for name in ("vulkan", "webgpu", "gl")]

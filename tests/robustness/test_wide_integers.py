@@ -4,9 +4,9 @@ import operator
 
 import numpy as np
 import pytest
-from gpu_tools import model_of, open_session
 from onnx import TensorProto
 from onnx.helper import make_node
+from support.gpu_tools import model_of, open_session
 
 EDGES = [0, 1, 2, 3, 2**16, 2**31, 2**32, 2**33, 5_000_000_000, 2**48, 2**62, 2**63]
 

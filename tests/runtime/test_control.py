@@ -1,10 +1,10 @@
 import numpy as np
 import onnx
 import pytest
-from gpu_tools import assert_close, check, expected, floats, model_of, open_session
 from onnx import TensorProto as T
 from onnx.helper import make_graph, make_node, make_tensor_value_info
-from written import written
+from support.gpu_tools import assert_close, check, expected, floats, model_of, open_session
+from support.written import written
 
 import texelrt
 

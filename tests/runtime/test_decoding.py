@@ -1,5 +1,5 @@
 import numpy as np
-from gpu_tools import expected, open_session, relative_error
+from support.gpu_tools import expected, open_session, relative_error
 
 from benchmarks import llama
 

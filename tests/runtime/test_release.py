@@ -1,7 +1,7 @@
 import gc
 
-from gpu_tools import check, floats, model_of
 from onnx.helper import make_node
+from support.gpu_tools import check, floats, model_of
 
 from texelrt.primitives.tensor import Tensor
 

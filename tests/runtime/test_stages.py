@@ -1,7 +1,7 @@
 import numpy as np
-from gpu_tools import check, floats, model_of
 from onnx import TensorProto
 from onnx.helper import make_node
+from support.gpu_tools import check, floats, model_of
 
 
 def test_a_size_may_be_data_first_and_a_shape_later(config):

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_tools import check
-from written import written
+from support.gpu_tools import check
+from support.written import written
 
 f32 = np.float32
 CONSTANTS = {"one": 1, "zero": 0, "e": 1e-8, "k": 12582912, "j": 1.4427, "big": 1e30}

@@ -3,8 +3,8 @@ import threading
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import assert_close, expected, floats, model_of, open_session
 
 import texelrt
 from texelrt import Tensor

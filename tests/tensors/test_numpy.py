@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from gpu_tools import assert_close, floats
+from support.gpu_tools import assert_close, floats
 
 import texelrt
 import texelrt.numpy as xp

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, floats
+from support.gpu_tools import assert_close, floats
 
 import texelrt
 import texelrt.numpy as xp

@@ -1,5 +1,5 @@
 import pytest
-from web_tools import BACKENDS, open_site
+from support.web_tools import BACKENDS, open_site
 
 
 @pytest.fixture(scope="session")

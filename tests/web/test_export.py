@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpu_tools import floats
-from graph_tools import parse
+from support.gpu_tools import floats
+from support.graph_tools import parse
 
 import texelrt
 from texelrt import backends

@@ -3,9 +3,9 @@
 import json
 
 import numpy as np
-from gpu_tools import model_of
 from onnx import helper
 from PIL import Image
+from support.gpu_tools import model_of
 
 NAME = "<img src=x onerror=document.title='run'>"
 

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats
-from graph_tools import parse
-from small_models import convnet, encoder, sentences
+from support.gpu_tools import assert_close, expected, floats
+from support.graph_tools import parse
+from support.small_models import convnet, encoder, sentences
 
 from benchmarks.browser import PageError
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, check, expected, floats, open_session, relative_error
-from graph_tools import normal, parse
-from small_models import convnet, encoder, sentences
+from support.gpu_tools import assert_close, check, expected, floats, open_session, relative_error
+from support.graph_tools import normal, parse
+from support.small_models import convnet, encoder, sentences
 
 from texelrt.backends.vulkan import images, pipelines
 from texelrt.kernels.images import PACKED_DIMS, extents

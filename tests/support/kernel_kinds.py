@@ -1,9 +1,10 @@
 """Small models that between them need every schedule, and every instruction of the shader IR."""
 
 import numpy as np
-from gpu_tools import floats
-from graph_tools import normal, parse
-from small_models import convnet, encoder, sentences
+
+from support.gpu_tools import floats
+from support.graph_tools import normal, parse
+from support.small_models import convnet, encoder, sentences
 
 
 def _indexing():

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import assert_close, expected, floats, model_of, open_session
 
 import texelrt
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def example(name):

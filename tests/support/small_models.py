@@ -1,7 +1,8 @@
 """Small models of the usual kinds, with sizes that are left open."""
 
 import numpy as np
-from graph_tools import normal, parse
+
+from support.graph_tools import normal, parse
 
 WIDTH, WORDS = 32, 50
 

@@ -6,8 +6,8 @@ import re
 import sys
 
 import pytest
-from gpu_tools import floats, open_session
-from graph_tools import normal, parse
+from support.gpu_tools import floats, open_session
+from support.graph_tools import normal, parse
 
 from texelrt import DeviceError, OptionError, flags
 from texelrt.backends import shaders

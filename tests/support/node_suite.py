@@ -1,6 +1,6 @@
 """Runs ONNX's node tests.
 
-python tests/node_suite.py [PATTERN] [--backend gl] [--allow-host] [--quiet] [--trace] [--record]
+python tests/support/node_suite.py [PATTERN] [--backend gl] [--allow-host] [--record] [--help]
 """
 
 import argparse
@@ -22,7 +22,7 @@ import onnx
 import platformdirs
 from onnx import numpy_helper
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "src"))
 
 import texelrt.backend
 

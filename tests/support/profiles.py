@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from gpu_tools import open_session
-from simulator import simulate
-
+from support.gpu_tools import open_session
+from support.simulator import simulate
 from texelrt.kernels.kernel import Capabilities
 from texelrt.shader.ir import width
 

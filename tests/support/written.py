@@ -1,8 +1,9 @@
 """Models whose nodes are written in ONNX's text syntax."""
 
 import onnx.parser
-from gpu_tools import model_of
 from onnx.helper import make_opsetid
+
+from support.gpu_tools import model_of
 
 
 def written(nodes, feeds, outputs="y", constants=None, free=False, opset=21, ml=3):

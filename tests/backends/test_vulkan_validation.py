@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from gpu_tools import CONFIGS, expected, floats, open_session, relative_error
-from graph_tools import parse
-from kernel_kinds import cases
-from small_models import convnet, encoder, sentences
-from spirv_tools import SPIRV_VAL, Checker
+from support.gpu_tools import CONFIGS, expected, floats, open_session, relative_error
+from support.graph_tools import parse
+from support.kernel_kinds import cases
+from support.small_models import convnet, encoder, sentences
+from support.spirv_tools import SPIRV_VAL, Checker
 
 from texelrt.backends.vulkan.gpu import Queue, open_gpu
 from texelrt.shader import spirv
@@ -26,7 +26,8 @@ LAYER = {
 
 def under_the_layer(function, *arguments):
     """All that a process prints as it calls a function of this file."""
-    code = f"import test_vulkan_validation as here; here.{function.__name__}(*{arguments!r})"
+    code = "from backends import test_vulkan_validation as here\n"
+    code += f"here.{function.__name__}(*{arguments!r})"
     env = {**os.environ, **LAYER, "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run(
         [sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=600

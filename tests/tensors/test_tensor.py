@@ -3,8 +3,8 @@ import weakref
 
 import numpy as np
 import pytest
-from gpu_tools import CONFIGS, assert_close, floats, model_of, open_session
 from onnx import helper
+from support.gpu_tools import CONFIGS, assert_close, floats, model_of, open_session
 
 import texelrt
 

@@ -2,11 +2,11 @@
 
 import re
 
-import node_suite
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from support import node_suite
 
 import texelrt.backend
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_tools import assert_close, expected, floats, open_session, relative_error
-from graph_tools import parse
-from small_models import encoder, sentences
+from support.gpu_tools import assert_close, expected, floats, open_session, relative_error
+from support.graph_tools import parse
+from support.small_models import encoder, sentences
 
 import texelrt
 from texelrt.runtime import program

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graph_tools import normal, parse
+from support.graph_tools import normal, parse
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet")
 # The dependencies and the build tool are this environment's, so that nothing is downloaded.
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")

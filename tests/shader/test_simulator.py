@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from simulator import POISON, dispatch
+from support.simulator import POISON, dispatch
 
 from texelrt.shader.builder import Builder
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
-from gpu_tools import open_session
-from kernel_kinds import cases
+from support.gpu_tools import open_session
+from support.kernel_kinds import cases
 
 from texelrt.shader import spirv
 
