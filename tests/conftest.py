@@ -57,9 +57,10 @@ def config(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def no_disk_cache():
-    """Counts of compiled shaders must not depend on earlier runs."""
+    """Counts of compiled shaders must not depend on earlier runs, nor on a first self check."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TEXELRT_CACHE_DIR", "")
+        patch.setenv("TEXELRT_SELF_CHECK", "false")
         yield
 
 

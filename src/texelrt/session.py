@@ -68,7 +68,7 @@ class InferenceSession:
             graph = rewrite(self._model.graph)
             keeps = options.cache.folder and backend != "host"
             saved = SavedPlans(options.cache, graph, self._model.opsets) if keeps else None
-        self._device = chosen_device(backend, device, strict)
+        self._device = chosen_device(backend, device, strict, resolved)
         self._model.graph = graph  # which lets go of the weights that were merged
         self._runner = Runner(graph, self._model.opsets, self._device, options, strict, saved)
         self._listing = options.listing

@@ -1,6 +1,7 @@
 """The commands that open a device."""
 
 import re
+from dataclasses import fields
 
 import numpy as np
 import onnx
@@ -8,6 +9,8 @@ import pytest
 from support.graph_tools import normal, parse
 
 import texelrt
+from texelrt.kernels.kernel import Capabilities
+from texelrt.runtime import self_check
 
 ON_GPU = ("--backend", "vulkan", "--strict")
 
@@ -65,3 +68,20 @@ def test_the_demo_ranks_by_meaning(cli):
     result = cli("demo", "a sleepy cat", *ON_GPU)
     assert result.status == 0 and "(vulkan, " in result.out
     assert "kitten" in result.out.split("sentence", 1)[1].splitlines()[1]
+
+
+def test_bench_with_no_model_describes_and_times_the_device(cli, monkeypatch):
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    asked = "bench", "--backend=gl", "--precision=f32", "--runs=1", "--flag=self_check=true"
+    result = cli(*asked)
+    assert result.status == 0, result.out + result.err
+    assert re.search(r"^plain +passed", result.out, re.M)
+    assert all(f"\n{fact.name} " in result.out for fact in fields(Capabilities))
+    assert re.search(r"^attention .* f32 .* ms .* ms .*e-0[678]", result.out, re.M)
+    assert "need a model" in cli("bench", "--dim", "n=3").err
+
+
+def test_bench_with_no_model_fails_on_a_wrong_answer(cli, monkeypatch):
+    monkeypatch.setattr("texelrt.diagnose.workloads._shares", lambda x: x)
+    result = cli("bench", "--backend=host", "--runs=1")
+    assert result.status == 1 and re.search(r"^softmax .* WRONG", result.out, re.M)

@@ -80,13 +80,19 @@ def check_choice(backend: str, wanted: int | str | None) -> None:
         raise OptionError(f"a device is an index or a part of a name, not {wanted!r}")
 
 
-def choose_device(backend: str, wanted: int | str | None) -> Device:
-    """The best device that matches. "auto" passes over one that is listed but will not open."""
+def choose_device(
+    backend: str,
+    wanted: int | str | None,
+    objection: Callable[[Device], str | None] = lambda device: None,
+) -> Device:
+    """The best device that matches. "auto" passes over one that will not open or is refused."""
     check_choice(backend, wanted)
     broken: dict[Device, str] = {}
     while True:
         device = _best(backend, wanted, broken)
-        if backend != "auto" or device is HOST or not (why := _why_not(device)):
+        if backend != "auto" or device is HOST:
+            return device
+        if not (why := _why_not(device) or objection(device)):
             return device
         warnings.warn(f"{device.name} is left out on {device.backend}: {why}", stacklevel=4)
         broken[device] = why

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -59,6 +59,12 @@ class Options:
     @cached_property
     def cache(self) -> DiskCache:
         return DiskCache(self.flags.cache_dir)
+
+    def without(self, features: Iterable[str]) -> Options:
+        """With more features disabled. It counts and lists in the same places."""
+        other = replace(self, flags=replace(self.flags, disable=self.flags.disable.union(features)))
+        vars(other).update(listing=self.listing, cache=self.cache)
+        return other
 
 
 class DeviceArray(Protocol):

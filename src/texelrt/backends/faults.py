@@ -13,6 +13,10 @@ class LostDevice(DeviceError):
         super().__init__(message)
 
 
+class RefusedShader(DeviceError):
+    """The driver's compiler would not take a shader."""
+
+
 def explained(error: DeviceError, need: str) -> DeviceError:
     """A failure to allocate, with what was needed."""
     return error if isinstance(error, LostDevice) else DeviceError(f"{error}; {need}")

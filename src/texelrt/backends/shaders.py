@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from texelrt.backends import workers
 from texelrt.backends.base import Options
-from texelrt.backends.faults import LostDevice
+from texelrt.backends.faults import LostDevice, RefusedShader
 from texelrt.errors import DeviceError
 from texelrt.shader.ir import Shader
 
@@ -66,7 +66,7 @@ class ShaderStore(Generic[Compiled]):
         except LostDevice:
             raise
         except DeviceError as error:
-            failure = DeviceError(f"the shader {shader.key} did not compile: {error}")
+            failure = RefusedShader(f"the shader {shader.key} did not compile: {error}")
             lines = enumerate(self._source(shader).splitlines(), 1)
             failure.add_note("\n".join(f"{number:4} | {line}" for number, line in lines))
             raise failure from error

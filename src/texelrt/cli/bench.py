@@ -1,7 +1,6 @@
 """`texelrt bench`"""
 
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated
@@ -11,7 +10,13 @@ import typer
 from texelrt.cli import bench_language as language
 from texelrt.cli import options
 from texelrt.cli.display import device_line, milliseconds, say, table
+from texelrt.cli.timing import timed
+from texelrt.errors import OptionError
 
+Model = Annotated[
+    str | None,
+    typer.Argument(help="An ONNX or .gguf file, or hf://owner/repo/path. Else a built-in set."),
+]
 Runs = Annotated[
     int | None,
     typer.Option(min=1, help="How many runs to time. Otherwise about two seconds' worth."),
@@ -24,7 +29,7 @@ _SECONDS, _FEWEST_RUNS = 2.0, 5
 
 
 def bench(
-    model: options.Model,
+    model: Model = None,
     inputs: options.Inputs = None,
     dims: options.Dims = None,
     shapes: options.Shapes = None,
@@ -40,9 +45,18 @@ def bench(
     prompt_tokens: language.PromptTokens = 512,
     tokens: language.Tokens = 128,
 ) -> None:
-    """Time a model, from NumPy arrays in to NumPy arrays out, or a .gguf file's tokens."""
+    """Time a model or a .gguf file's tokens. With no model, describe and time the device."""
     from texelrt.cli.feeds import make_feeds
 
+    if model is None:
+        from texelrt.cli.bench_device import bench_device
+
+        if inputs or dims or shapes or profile or trace or depths:
+            raise OptionError(
+                "--input, --dim, --shape, --profile, --trace and --depth need a model"
+            )
+        chosen = options.session_options(backend, device, precision, strict, flag)
+        return bench_device(chosen, runs)
     if language.is_language_model(model):
         chosen = options.session_options(backend, device, precision, strict, flag)
         sizes = depths or [0], prompt_tokens, tokens, runs or 3
@@ -52,10 +66,10 @@ def bench(
     with options.open_session(model, backend, device, precision, strict, flag) as session:
         load = perf_counter() - start
         feeds = make_feeds(session.get_inputs(), inputs, dims, shapes)
-        (first,) = _times(lambda: session.run(None, feeds), 1)
-        _times(lambda: session.run(None, feeds), 1, _SECONDS / 10)  # lets the GPU's clocks rise
+        (first,) = timed(lambda: session.run(None, feeds), 1)
+        timed(lambda: session.run(None, feeds), 1, _SECONDS / 10)  # lets the GPU's clocks rise
         plan = (runs, 0.0) if runs else (_FEWEST_RUNS, _SECONDS)
-        times = sorted(_times(lambda: session.run(None, feeds), *plan))
+        times = sorted(timed(lambda: session.run(None, feeds), *plan))
         say(f"{device_line(session.device)}, {precision}")
         stats = session.stats
         rows = [
@@ -77,14 +91,3 @@ def bench(
             if trace:
                 kernels.write_trace(trace)
                 say(f"Saved the trace to {trace}; open it at ui.perfetto.dev")
-
-
-def _times(call: Callable[[], object], runs: int, seconds: float = 0.0) -> list[float]:
-    """Calls at least `runs` times, and for at least `seconds`."""
-    times: list[float] = []
-    end = perf_counter() + seconds
-    while len(times) < runs or perf_counter() < end:
-        start = perf_counter()
-        call()
-        times.append(perf_counter() - start)
-    return times

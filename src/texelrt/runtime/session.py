@@ -12,10 +12,11 @@ from texelrt import backends
 from texelrt.backends import forks, workers
 from texelrt.backends.base import Device, Options
 from texelrt.errors import DeviceError, InputError, OptionError, TexelError
-from texelrt.flags import suggest
+from texelrt.flags import Flags, suggest
 from texelrt.graph.model import Graph
 from texelrt.host.forward import forward, may_forward
 from texelrt.host.nodes import Host
+from texelrt.runtime import self_check
 from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program, Watch
 from texelrt.runtime.release import without_weights
@@ -47,8 +48,7 @@ class Runner:
         self.context = Context(None, options, strict, Host(opsets))
         check_support(graph, self.context, device.backend != "host")
         if device.backend != "host":
-            module = backends.backend_module(device.backend)
-            self.context.engine = module.open_engine(device, options)
+            self.context.engine = self_check.open_engine(device, options)
             load_winners(self.context, device)
             self.context.appends = options.flags.shape_uniforms
         self._tiny = may_forward(graph, self.context)
@@ -222,8 +222,13 @@ def is_half(precision: str) -> bool:
     return precision == "f16"
 
 
-def chosen_device(backend: str, wanted: int | str | None, strict: bool) -> Device:
-    device = backends.choose_device(backend, wanted)
+def chosen_device(
+    backend: str, wanted: int | str | None, strict: bool, flags: Flags | None = None
+) -> Device:
+    """Given `flags`, "auto" passes over a device that the self check refuses."""
+    device = backends.choose_device(
+        backend, wanted, lambda found: self_check.refusal(found, flags) if flags else None
+    )
     if device.backend == "host" and backend == "auto":
         reasons = "; ".join(
             f"{n}: {why}" for n, why in backends.survey().items() if isinstance(why, str)

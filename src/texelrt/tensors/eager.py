@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from texelrt import backends
 from texelrt.backends import HOST, forks
 from texelrt.backends.base import Data, Options, Stats
 from texelrt.backends.faults import LostDevice
@@ -16,6 +15,7 @@ from texelrt.graph.model import Graph, Port
 from texelrt.host.forward import TINY, forward, may_forward
 from texelrt.host.nodes import Host
 from texelrt.primitives.types import Array, has_gpu_form
+from texelrt.runtime import self_check
 from texelrt.runtime.context import Context
 from texelrt.runtime.program import Program
 from texelrt.runtime.turns import Turns
@@ -41,8 +41,7 @@ class Workspace:
         self._programs: OrderedDict[Hashable, tuple[Program, bool]] = OrderedDict()
         self._engine = None
         if device.backend != "host":
-            module = backends.backend_module(device.backend)
-            self._engine = module.open_engine(device, self._options)
+            self._engine = self_check.open_engine(device, self._options)
 
     def run(
         self,

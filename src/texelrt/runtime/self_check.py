@@ -1,0 +1,177 @@
+"""Runs known answers through a device and driver that are new, before any model relies on them."""
+
+from __future__ import annotations
+
+import json
+import platform
+import warnings
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from texelrt import backends
+from texelrt.backends.base import Device, Engine, Options
+from texelrt.backends.faults import LostDevice, RefusedShader
+from texelrt.cache import DiskCache, code_digest
+from texelrt.errors import DeviceError
+from texelrt.flags import FEATURES, Flags
+from texelrt.graph.model import Graph, Node, Port
+from texelrt.host.nodes import Host
+from texelrt.plan.status import Overflow
+from texelrt.primitives.types import Array
+from texelrt.runtime.context import Context
+from texelrt.runtime.program import Program
+
+PLAIN = "plain"  # the path that is left with every feature off
+# What to turn off, the least loss first. Matrix units need both of the others, and go with either.
+_RETREATS = ((), ("cooperative_matrix",), ("subgroups",), ("f16",), ("subgroups", "f16"))
+_OPSET = 21
+_EXACT = Node("MatMul", ["x", "v"], ["exact"], opset=_OPSET)
+# Of a result's largest value. Halves may be rounded in either direction.
+_TOLERANCES = {"normed": 1e-2, "exact": 1e-4}
+
+_verdicts: dict[str, Verdict] = {}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    failed: tuple[str, ...] = ()  # features, or PLAIN alone
+    problem: str = ""
+
+
+def open_engine(device: Device, options: Options) -> Engine:
+    """An engine that uses only what the device gets right."""
+    if why := refusal(device, options.flags):
+        raise DeviceError(f"{device.name} cannot be used on {device.backend}: {why}")
+    if options.flags.self_check and (found := verdict(device, options.flags)).failed:
+        warnings.warn(
+            f"{device.name} failed its self check on {device.backend}, so it runs without "
+            f"{' and '.join(found.failed)}: {found.problem}. A newer driver may cure that",
+            stacklevel=4,
+        )
+        options = options.without(found.failed)
+    return backends.backend_module(device.backend).open_engine(device, options)
+
+
+def refusal(device: Device, flags: Flags) -> str | None:
+    """Why nothing that the device computes can be trusted, if that is so."""
+    if not flags.self_check or PLAIN not in (found := verdict(device, flags)).failed:
+        return None
+    return (
+        f"it failed its self check with every fast path off: {found.problem}. Update its driver "
+        "or choose another back end; self_check=False skips the check"
+    )
+
+
+def verdict(device: Device, flags: Flags, afresh: bool = False) -> Verdict:
+    """What `flags` disable is not tried, since it may be what crashes the driver."""
+    cache, off = DiskCache(flags.cache_dir), flags.disable.intersection(FEATURES)
+    # Part of a driver comes with the system, and on macOS all of it.
+    driver = device.backend, device.name, device.driver, device.features, platform.release()
+    key = f"self check {code_digest()} {driver} {sorted(off)}"
+    if not afresh and key in _verdicts:
+        return _verdicts[key]
+    if not afresh and (saved := cache.get(key)):
+        failed, problem = json.loads(saved)
+        found = Verdict(tuple(failed), problem)
+    else:
+        found = _judge(device, off)
+        if PLAIN not in found.failed:  # one bad moment must not ban a device for good
+            cache.put(key, json.dumps([found.failed, found.problem]).encode())
+    _verdicts[key] = found
+    return found
+
+
+def outcomes(device: Device, flags: Flags, found: Verdict) -> dict[str, str]:
+    """What became of each path, in words."""
+    off = flags.disable.intersection(FEATURES)
+    tried, kept = _in_use(device, off), _in_use(device, off.union(found.failed))
+
+    def outcome(path: str) -> str:
+        if path in found.failed:
+            return f"FAILED: {found.problem}"
+        if path != PLAIN and path not in tried:
+            return "disabled" if path in device.features else "not offered"
+        sound = PLAIN not in found.failed and path in (PLAIN, *kept)
+        return "passed" if sound else "off, since it needs a path that failed"
+
+    return {path: outcome(path) for path in (PLAIN, *FEATURES)}
+
+
+def _judge(device: Device, off: frozenset[str]) -> Verdict:
+    problem = ""
+    for retreat in filter(_in_use(device, off).issuperset, _RETREATS):
+        found = _problem(device, off.union(retreat))
+        if not found:
+            return Verdict(retreat, problem)
+        problem = found
+    return Verdict((PLAIN,), problem)
+
+
+def _in_use(device: Device, off: frozenset[str]) -> set[str]:
+    return set(device.features) - off - ({"cooperative_matrix"} if off else set())
+
+
+class _Context(Context):
+    def __init__(self, engine: Engine, options: Options) -> None:
+        super().__init__(engine, options, True, Host({"": _OPSET}))
+        self._precision.large_factors.add(_EXACT.label)  # which keeps it off the matrix units
+
+    def widen(self, overflow: Overflow) -> None:
+        """No value here is large, and planning again with floats would hide the fault."""
+        raise overflow
+
+
+def _problem(device: Device, off: frozenset[str]) -> str | None:
+    """Other errors, such as a lack of memory, say nothing of the driver, and are raised."""
+    graph, feeds, answers = _question()
+    options = Options(Flags(cache_dir="", disable=off), half=True)
+    try:
+        with (
+            closing(backends.backend_module(device.backend).open_engine(device, options)) as engine,
+            closing(Program(_Context(engine, options), graph, feeds, list(answers))) as program,
+        ):
+            results = program.run(dict(feeds), answers)
+    except LostDevice:
+        return "the device was lost"
+    except Overflow:
+        return "it took a small value for one that overflows"
+    except RefusedShader as error:
+        return str(error)
+    for (name, want), got in zip(answers.items(), results, strict=True):
+        wrong = ~(np.abs(got - want) <= _TOLERANCES[name] * np.abs(want).max())
+        if wrong.any():
+            return f"{wrong.sum():,} of {wrong.size:,} known answers came out wrong"
+    return None
+
+
+def _question() -> tuple[Graph, dict[str, Array], dict[str, Array]]:
+    """A product on matrix units whose result is stored in halves, and a norm that shuffles.
+
+    A second product is the one that f32 uses. No size fills its tiles, and halves hold each input.
+    """
+    generator = np.random.default_rng(0)
+    shapes = (72, 88), (88, 136), (88, 40)
+    x, w, v = (generator.integers(-1024, 1024, shape) / 1024 for shape in shapes)
+    product = x @ w
+    centred = product - product.mean(axis=1, keepdims=True)
+    normed = centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5)
+    nodes = [
+        Node("MatMul", ["x", "w"], ["product"], opset=_OPSET),
+        Node("LayerNormalization", ["product", "scale"], ["normed"], opset=_OPSET),
+        _EXACT,
+    ]
+    answers = {"normed": normed, "exact": x @ v}
+    weights = {"w": w, "v": v, "scale": np.ones(w.shape[1])}
+    graph = Graph(
+        nodes,
+        [_port("x", x)],
+        [_port(name, answer) for name, answer in answers.items()],
+        {name: weight.astype(np.float32) for name, weight in weights.items()},
+    )
+    return graph, {"x": x.astype(np.float32)}, answers
+
+
+def _port(name: str, like: Array) -> Port:
+    return Port(name, "tensor(float)", np.dtype(np.float32), like.shape)
