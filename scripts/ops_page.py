@@ -1,4 +1,4 @@
-"""Writes the tables at the end of docs/ops.md, from the op table and the node tests' lists."""
+"""Writes the tables at the end of docs/models.md, from the op table and the node tests' lists."""
 
 import collections
 import sys
@@ -16,7 +16,7 @@ from texelrt.graph.model import Node  # noqa: E402
 from texelrt.ops.table import OPS, PRIVATE  # noqa: E402
 from texelrt.runtime.control import is_control  # noqa: E402
 
-PAGE = ROOT / "docs" / "ops.md"
+PAGE = ROOT / "docs" / "models.md"
 MARK = "<!-- `python scripts/ops_page.py` writes the rest of this page. -->\n"
 
 

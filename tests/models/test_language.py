@@ -1,4 +1,4 @@
-"""Decoders with their KV cache on the device. See docs/models.md."""
+"""Decoders with their KV cache on the device."""
 
 from itertools import islice
 

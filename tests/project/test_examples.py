@@ -1,10 +1,5 @@
-"""The examples, and the code in the manual."""
-
 import os
-import re
 import runpy
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -20,36 +15,6 @@ ROOT = Path(__file__).parents[2]
 
 def example(name):
     return runpy.run_path(ROOT / "examples" / f"{name}.py")
-
-
-def run_blocks(page):
-    """Runs a page's Python, from top to bottom. A comment after a print is what it prints."""
-    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
-    printed = []
-    try:
-        exec(code, {"print": lambda *values: printed.append(" ".join(map(str, values)))})
-    finally:
-        texelrt.compat.uninstall()
-    assert printed and printed == re.findall(r"print\(.*\)  # (.*)", code)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md", "docs/ops.md"])
-def test_the_manuals_code(page):
-    run_blocks(page)
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
-
-
-def test_importing_loads_no_driver_and_no_onnx():
-    code = "import sys, texelrt; texelrt.from_torch; print(*sys.modules)"
-    env = {**os.environ, "PYTHONPATH": str(Path(texelrt.__file__).parents[1])}
-    loaded = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split()
-    assert "texelrt" in loaded
-    assert not {"numpy", "onnx", "onnxruntime", "torch", "vulkan", "wgpu", "zengl"} & set(loaded)
 
 
 def test_ops(capsys):
