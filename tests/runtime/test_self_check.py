@@ -4,8 +4,8 @@ import pickle
 import warnings
 
 import pytest
-from gpu_tools import expected, floats, open_session, relative_error
-from graph_tools import parse
+from support.gpu_tools import expected, floats, open_session, relative_error
+from support.graph_tools import parse
 
 import texelrt
 import texelrt.numpy as xp
