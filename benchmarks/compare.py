@@ -1,6 +1,7 @@
 """Time and check runners on workloads."""
 
 import importlib
+import json
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,7 @@ class Result:
     error: float = float("inf")
     counters: dict[str, int] = field(default_factory=dict)
     failure: str | None = None
+    profile: str = ""
 
     @property
     def right(self) -> bool:
@@ -42,6 +44,7 @@ def compare(
     seconds: float,
     jobs: int,
     timeout: float,
+    profile: bool = False,
 ) -> Iterator[Result]:
     """Yield a result for each setting of each runner, as it is measured."""
     cells = [
@@ -51,9 +54,17 @@ def compare(
         for workload in workloads
         for setting in runner.settings_for(workload, precision)
     ]
-    tasks = [partial(_task, module, cell, folder, seconds) for module, cell in cells]
+    tasks = [partial(_task, module, cell, folder, seconds, profile) for module, cell in cells]
     for outcome, (_, cell) in zip(measure_each(tasks, jobs, timeout), cells, strict=True):
         yield replace(cell, failure=outcome.reason) if isinstance(outcome, Failure) else outcome
+
+
+def read_results(path: Path) -> list[Result]:
+    """What `--json` saved, where the error of a failed run is null."""
+    return [
+        Result(**{name: value for name, value in result.items() if value is not None})
+        for result in json.loads(path.read_bytes())["results"]
+    ]
 
 
 def best_settings(results: Sequence[Result]) -> dict[tuple[str, str, str], Result]:
@@ -69,7 +80,9 @@ def _rank(result: Result) -> tuple[bool, float]:
     return (False, result.ms or 0) if result.right else (True, result.error)
 
 
-def _task(module: str, cell: Result, folder: Path, seconds: float) -> Iterator[Result | None]:
+def _task(
+    module: str, cell: Result, folder: Path, seconds: float, profile: bool
+) -> Iterator[Result | None]:
     workload = WORKLOADS[cell.workload]
     load = importlib.import_module(f"benchmarks.runners.{module}").load
     run = load(workload, folder, cell.precision, **cell.setting)
@@ -92,6 +105,7 @@ def _task(module: str, cell: Result, folder: Path, seconds: float) -> Iterator[R
         runs=len(times),
         error=max(first_error, relative_error(run(feeds), expected)),
         counters=run.counters() if module == "texelrt" else {},
+        profile=run.profile(feeds) if profile and module == "texelrt" else "",
     )
 
 

@@ -29,18 +29,21 @@ def write_network(name: str, folder: Path, threads: int) -> None:
 
 
 def to_onnx(network: torch.nn.Module, workload: Workload) -> bytes:
-    """Export with symbolic batch and length, by TorchScript, the quicker of the two exporters."""
-    feeds = workload.feeds()
-    axes = dict(enumerate(workload.dims))
+    """Export with symbolic sizes, by TorchScript, the quicker of the two exporters."""
+    feeds = workload.small().feeds()
+    axes = {
+        name: {at: size for at, size in enumerate(shape) if isinstance(size, str)}
+        for name, shape in workload.inputs.items()
+    }
     file = io.BytesIO()
     _use_eager_attention(network)
     torch.onnx.export(
         network,
-        tuple(torch.from_numpy(value[:1]) for value in feeds.values()),
+        tuple(torch.from_numpy(value) for value in feeds.values()),
         file,  # type: ignore[arg-type]
         input_names=list(feeds),
         output_names=["output"],
-        dynamic_axes={**dict.fromkeys(feeds, axes), "output": {0: "batch"}},
+        dynamic_axes={**axes, "output": {0: "batch"}},
         opset_version=17,
         dynamo=False,
     )
@@ -66,9 +69,13 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
     Tracing in f16 on a CPU would take far longer.
     """
     graph = model.graph
+    # Resize takes its scales in f32 whatever it resizes.
+    scales = {node.input[2] for node in graph.node if node.op_type == "Resize"}
     for tensor in graph.initializer:
         _halve(tensor)
     for node in graph.node:
+        if scales.intersection(node.output):
+            continue
         for attribute in node.attribute:
             _halve(attribute.t)
             if node.op_type == "Cast" and attribute.i == TensorProto.FLOAT:

@@ -4,13 +4,15 @@ Default initial weights make a comparison of outputs meaningless: they give outp
 outputs that ignore the input, or a chaotic network that no f16 runtime could get right.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks import vision
+from benchmarks import diffusion, sequences, vision
 from benchmarks.workloads import VOCABULARY, images
 
 
@@ -39,31 +41,46 @@ def resnet50() -> nn.Module:
     return _seed_convolutional(vision.resnet50())
 
 
-def vit() -> nn.Module:
-    # Every parameter is overwritten, so the slow default initialisation is skipped.
-    with torch.device("meta"):
-        network = vision.VisionTransformer()
-    _seed_transformer(network.to_empty(device="cpu"))
-    return network
-
-
-def minilm() -> nn.Module:
+def bert(width: int, layers: int) -> nn.Module:
     from transformers import BertConfig, BertModel
 
     sizes: dict[str, Any] = {
         "vocab_size": VOCABULARY,
-        "hidden_size": 384,
-        "intermediate_size": 1536,
-        "num_hidden_layers": 6,
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
         "num_attention_heads": 12,
     }
     config = BertConfig(**sizes, attn_implementation="eager")
     network = MeanPooled(BertModel(config, add_pooling_layer=False))
-    _seed_transformer(network)
+    _seed_normed(network)
     return network
 
 
-BUILDERS = {builder.__name__: builder for builder in (mobilenetv2, resnet50, vit, minilm)}
+def seeded(build: Callable[[], nn.Module]) -> nn.Module:
+    # Every parameter is overwritten, so the slow default initialisation is skipped.
+    with torch.device("meta"):
+        network = build()
+    for module in network.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(torch.empty(parameter.shape)))
+    _seed_normed(network)
+    return network
+
+
+BUILDERS: dict[str, Callable[[], nn.Module]] = {
+    "mobilenetv2": mobilenetv2,
+    "resnet50": resnet50,
+    "minilm": partial(bert, 384, 6),
+    "bert": partial(bert, 768, 12),
+    "vit": partial(seeded, vision.VisionTransformer),
+    "convnext": partial(seeded, vision.convnext),
+    "whisper": partial(seeded, sequences.WhisperEncoder),
+    "llama": partial(seeded, sequences.Llama),
+    "unet": partial(seeded, diffusion.UNet),
+    "vae": partial(seeded, diffusion.vae_decoder),
+    "lstm": partial(seeded, sequences.Recurrent),
+}
 
 
 def make(name: str) -> nn.Module:
@@ -90,12 +107,15 @@ def _seed_convolutional(network: nn.Module) -> nn.Module:
     return network
 
 
-def _seed_transformer(network: nn.Module) -> None:
+def _seed_normed(network: nn.Module) -> None:
     for name, parameter in network.named_parameters():
-        if name.endswith("bias"):
+        if "bias" in name:
             parameter.normal_(0, 0.05)
         elif parameter.ndim == 1:
             parameter.uniform_(0.8, 1.2)
+        elif "weight_ih" in name:
+            # An LSTM's gates must open and shut, or its outputs are all near zero.
+            parameter.normal_(0, 3 * parameter.shape[1] ** -0.5)
         elif "embedding" in name or "class_token" in name:
             parameter.normal_(0, 1.0 if "word" in name else 0.3)
         else:

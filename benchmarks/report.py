@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from benchmarks.compare import Result, best_settings
 from benchmarks.runners import Runner
+from benchmarks.workloads import RECURRENT
 
 Row = dict[str, Result]
 
@@ -60,8 +61,8 @@ def _ratios(rows: dict[tuple[str, str], Row], runners: Sequence[Runner]) -> str:
             if label[0] == precision
         }
         lines += [[label, *(f"{r:.2f}" if r else "" for r in row)] for label, row in ratios.items()]
-        means = map(_mean, zip(*ratios.values(), strict=True))
-        lines.append([f"{precision} geometric mean", *means])
+        if counted := [row for label, row in ratios.items() if label.split()[1] not in RECURRENT]:
+            lines.append([f"{precision} geometric mean", *map(_mean, zip(*counted, strict=True))])
     return table(lines)
 
 

@@ -14,7 +14,7 @@ from benchmarks.build import ensure_built
 from benchmarks.compare import time_runs
 from benchmarks.isolation import Failure, measure_each
 from benchmarks.report import table
-from benchmarks.workloads import DTYPES, ERROR_LIMITS, WORKLOADS, Workload, relative_error
+from benchmarks.workloads import DTYPES, ERROR_LIMITS, LIGHT, WORKLOADS, Workload, relative_error
 
 Record = dict[str, float]
 
@@ -56,7 +56,7 @@ def measure(workload: Workload, copies: int, folder: Path, precision: str) -> It
 def main() -> int:
     parser = command.parser(__doc__)
     parser.add_argument("--precision", choices=DTYPES, default="f16")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=LIGHT)
     args = parser.parse_args()
     ensure_built([WORKLOADS[name] for name in args.workloads], args.models)
     cells = [(name, copies) for name in args.workloads for copies in (1, 10)]

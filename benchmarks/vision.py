@@ -1,7 +1,7 @@
-"""MobileNetV2, ResNet-50 and ViT-B/16, as their papers describe them.
+"""MobileNetV2, ResNet-50, ViT-B/16 and ConvNeXt-T, as their papers describe them.
 
-Under one seed they get the weights and the outputs of torchvision's models of these names, which
-cannot be imported beside every build of PyTorch.
+Under one seed the first three get the weights and the outputs of torchvision's models of these
+names, which cannot be imported beside every build of PyTorch.
 """
 
 import torch
@@ -106,3 +106,32 @@ class VisionTransformer(nn.Module):
         patches = self.project(image).reshape(batch, self.width, self.patches).permute(0, 2, 1)
         tokens = torch.cat([self.class_token.expand(batch, -1, -1), patches], dim=1)
         return self.head(self.encoder(tokens)[:, 0])
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, image: Tensor) -> Tensor:
+        return super().forward(image.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class ConvNeXtBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.scale = nn.Parameter(torch.ones(width))
+
+    def forward(self, image: Tensor) -> Tensor:
+        x = self.norm(self.depthwise(image).permute(0, 2, 3, 1))
+        x = self.scale * self.narrow(nn.functional.gelu(self.widen(x)))
+        return image + x.permute(0, 3, 1, 2)
+
+
+def convnext() -> nn.Module:
+    layers: list[nn.Module] = [nn.Conv2d(3, 96, 4, 4), ChannelNorm(96, eps=1e-6)]
+    for width, blocks in (96, 3), (192, 3), (384, 9), (768, 3):
+        if width > 96:
+            layers += [ChannelNorm(width // 2, eps=1e-6), nn.Conv2d(width // 2, width, 2, 2)]
+        layers += [ConvNeXtBlock(width) for _ in range(blocks)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(768, eps=1e-6)
+    return nn.Sequential(*layers, *head, nn.Linear(768, CLASSES))

@@ -1,7 +1,7 @@
 """The workloads, their inputs, and how an answer is judged."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,21 @@ DTYPES = {"f32": np.float32, "f16": np.float16}
 ERROR_LIMITS = {"f32": 1e-4, "f16": 1e-2}
 IMAGE_SIZE = 224
 VOCABULARY = 30522
+TIMESTEPS = 1000
+
+_IMAGE = {"image": ("batch", 3, IMAGE_SIZE, IMAGE_SIZE)}
+_SENTENCES = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), ("batch", "length"))
+_LATENTS = {"latents": ("batch", 4, "height", "width")}
+# The shape of each network's inputs, as its ONNX file declares them.
+INPUTS: dict[str, Mapping[str, tuple[str | int, ...]]] = {
+    **dict.fromkeys(("mobilenetv2", "resnet50", "vit", "convnext"), _IMAGE),
+    **dict.fromkeys(("minilm", "bert"), _SENTENCES),
+    "whisper": {"spectrum": ("batch", 80, 3000)},
+    "llama": {"tokens": ("batch", "length")},
+    "unet": {**_LATENTS, "timestep": ("batch",), "text": ("batch", 77, 768)},
+    "vae": _LATENTS,
+    "lstm": {"frames": ("batch", "length", 512)},
+}
 
 
 @dataclass(frozen=True)
@@ -24,21 +39,38 @@ class Workload:
     network: str
     batch: int
     length: int | None = None
+    side: int | None = None
 
     @property
     def dims(self) -> dict[str, int]:
         """The value of each symbolic size in the network's ONNX file."""
-        if self.length is None:
-            return {"batch": self.batch}
-        return {"batch": self.batch, "length": self.length}
+        dims = {"batch": self.batch, "length": self.length, "height": self.side, "width": self.side}
+        return {name: size for name, size in dims.items() if size}
+
+    @property
+    def inputs(self) -> Mapping[str, tuple[str | int, ...]]:
+        return INPUTS[self.network]
+
+    def small(self) -> "Workload":
+        return replace(self, batch=1, length=self.length and 16, side=self.side and 8)
 
     def feeds(self, precision: str = "f32", seed: int = 1) -> Feeds:
         """Seeded inputs for the ONNX file of that precision. Every sentence has some padding."""
         rng = np.random.default_rng(seed)
-        if self.length is None:
+        if self.inputs is _IMAGE:
             return {"image": images(rng, self.batch).astype(DTYPES[precision])}
-        lengths = rng.integers(self.length // 2, self.length, self.batch)
-        return pad([rng.integers(1, VOCABULARY, n) for n in lengths], self.length)
+        if self.inputs is _SENTENCES:
+            length = self.dims["length"]
+            lengths = rng.integers(length // 2, length, self.batch)
+            return pad([rng.integers(1, VOCABULARY, n) for n in lengths], length)
+        feeds = {}
+        for name, axes in self.inputs.items():
+            shape = [self.dims[axis] if isinstance(axis, str) else axis for axis in axes]
+            if limit := {"tokens": VOCABULARY, "timestep": TIMESTEPS}.get(name):
+                feeds[name] = rng.integers(0, limit, shape)
+            else:
+                feeds[name] = rng.standard_normal(shape, np.float32).astype(DTYPES[precision])
+        return feeds
 
     def model_path(self, folder: Path, precision: str = "f32") -> Path:
         return folder / f"{self.network}-{precision}.onnx"
@@ -63,8 +95,19 @@ WORKLOADS = {
         Workload("vit-b8", "vit", 8),
         Workload("minilm-1x16", "minilm", 1, 16),
         Workload("minilm-30x128", "minilm", 30, 128),
+        Workload("convnext-b8", "convnext", 8),
+        Workload("bert-8x512", "bert", 8, 512),
+        Workload("whisper-encoder", "whisper", 1),
+        Workload("llama-2048", "llama", 1, 2048),
+        Workload("unet-b2", "unet", 2, side=64),
+        Workload("vae-512", "vae", 1, side=64),
+        Workload("lstm-8x200", "lstm", 8, 200),
     )
 }
+# Those that suit a small GPU, or ten times their batch.
+LIGHT = list(WORKLOADS)[:6]
+# Their time is latency, so they stay out of the means.
+RECURRENT = ["lstm-8x200"]
 
 
 def images(rng: np.random.Generator, count: int) -> Array:

@@ -37,7 +37,7 @@ class Runner:
     def settings_for(self, workload: Workload, precision: str) -> tuple[Setting, ...]:
         if self.module == "ncnn":
             # ncnn takes one image at a time, and has a choice of sums only in f16.
-            if workload.batch > 1 or workload.length:
+            if workload.batch > 1 or "image" not in workload.inputs:
                 return ()
             return self.settings if precision == "f16" else ({},)
         return tuple(setting for setting in self.settings if setting.get("file") != precision)
@@ -59,6 +59,7 @@ RUNNERS = {
         Runner("ncnn", "ncnn", ({"half_sums": True}, {"half_sums": False}), ("ncnn", "pnnx")),
         Runner("torch-eager", "pytorch", ({"graph": False},)),
         Runner("torch-graph", "pytorch", ({"graph": True},)),
+        Runner("torch-compile", "pytorch", ({"graph": True, "compiled": True},)),
     )
 }
 

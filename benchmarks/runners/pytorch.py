@@ -1,4 +1,4 @@
-"""PyTorch on CUDA, eager or as a replayed graph."""
+"""PyTorch on CUDA, eager, as a replayed graph, or compiled inside such a graph."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,16 +9,25 @@ from torch import Tensor
 from benchmarks.workloads import Array, Feeds, Run, Workload
 
 Forward = Callable[..., Tensor]
+# Several models are compiled at once.
+COMPILE_THREADS = 4
 
 
 def load(
-    workload: Workload, folder: Path, precision: str, graph: bool = False, device: str = "cuda"
+    workload: Workload,
+    folder: Path,
+    precision: str,
+    graph: bool = False,
+    compiled: bool = False,
+    device: str = "cuda",
 ) -> Run:
     torch.set_grad_enabled(False)
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = compiled
+    torch.backends.cudnn.allow_tf32 = compiled
     torch.backends.cudnn.benchmark = True
-    forward = _forward(workload, folder, precision, device)
+    forward = _forward(workload, folder, precision, device, precision == "f16" or compiled)
+    if compiled:
+        forward = _compiled(forward)
     if graph:
         return _captured(forward, workload.feeds(precision))
 
@@ -28,38 +37,57 @@ def load(
     return run
 
 
-def _forward(workload: Workload, folder: Path, precision: str, device: str) -> Forward:
-    network = torch.load(workload.torch_path(folder), map_location=device, weights_only=False)
+def _forward(
+    workload: Workload, folder: Path, precision: str, device: str, channels_last: bool
+) -> Forward:
+    network = torch.load(workload.torch_path(folder), device, weights_only=False, mmap=True)
     if hasattr(network, "bert"):
         # Eager attention is for the export; PyTorch is at its best with its fused kernels.
         network.bert.set_attn_implementation("sdpa")
-    if precision == "f16":
-        network.half()
-        if workload.length is None:
-            network.to(memory_format=torch.channels_last)
-            return lambda image: network(image.contiguous(memory_format=torch.channels_last))
+    # This also lays an LSTM's weights side by side, as cuDNN wants them.
+    network.to(torch.float16 if precision == "f16" else torch.float32)
+    if channels_last and len(next(iter(workload.inputs.values()))) == 4:
+        network.to(memory_format=torch.channels_last)
+        return lambda x, *rest: network(x.contiguous(memory_format=torch.channels_last), *rest)
     forward: Forward = network
     return forward
 
 
+def _compiled(forward: Forward) -> Forward:
+    """An LSTM is left to cuDNN, since the compiler does not take it."""
+    from torch._inductor import config
+
+    config.freezing = True
+    config.compile_threads = COMPILE_THREADS
+    # That fast path is one opaque op, which the compiler could not fuse with its neighbours.
+    torch.backends.mha.set_fastpath_enabled(False)
+    return torch.compile(forward, dynamic=False)
+
+
 def _captured(forward: Forward, example: Feeds) -> Run:
-    inputs = [torch.from_numpy(x).cuda() for x in example.values()]
+    """The graph holds the copies from and to pinned memory too."""
+    sources = [torch.from_numpy(x).pin_memory() for x in example.values()]
+    inputs = [x.cuda() for x in sources]
     # The libraries must choose their kernels and allocate before the capture begins.
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
-            forward(*inputs)
+            output = forward(*inputs)
     torch.cuda.synchronize()
+    result = torch.empty(output.shape, dtype=output.dtype, pin_memory=True)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
-        output = forward(*inputs)
+        for tensor, source in zip(inputs, sources, strict=True):
+            tensor.copy_(source, non_blocking=True)
+        result.copy_(forward(*inputs).contiguous(), non_blocking=True)
 
-    # The graph holds only the weights' addresses: the default argument keeps them allocated.
-    def run(feeds: Feeds, _keep: Forward = forward) -> Array:
-        for tensor, x in zip(inputs, feeds.values(), strict=True):
-            tensor.copy_(torch.from_numpy(x), non_blocking=True)
+    # The graph holds only addresses: the default argument keeps what is there allocated.
+    def run(feeds: Feeds, _keep: object = (forward, inputs)) -> Array:
+        for source, x in zip(sources, feeds.values(), strict=True):
+            source.copy_(torch.from_numpy(x))
         graph.replay()
-        return output.cpu().numpy()
+        torch.cuda.synchronize()
+        return result.numpy().copy()
 
     return run

@@ -1,6 +1,7 @@
 """texelrt, always strict, so that no time is won or lost on the host."""
 
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,23 @@ class Session:
     def with_device_to_itself(self, feeds: Feeds) -> None:
         if self.tries:
             self.session.tune(feeds, self.tries)
+
+    def profile(self, feeds: Feeds) -> str:
+        """Each kernel's time, with a row for all the dispatches that do the same work."""
+        alike = defaultdict(list)
+        for kernel in self.session.profile(feeds).kernels:
+            alike[kernel.key, kernel.flops, kernel.bytes].append(kernel)
+        times = {work: sum(k.seconds for k in kernels) for work, kernels in alike.items()}
+        lines = [f"{'ms':>8} {'count':>5} {'TFLOP/s':>8} {'GB/s':>6}  kernel: its first node"]
+        for work in sorted(times, key=times.__getitem__, reverse=True):
+            (key, flops, size), kernels = work, alike[work]
+            rate = len(kernels) / times[work] if times[work] else 0
+            lines.append(
+                f"{1e3 * times[work]:8.3f} {len(kernels):5} {flops * rate / 1e12:8.1f} "
+                f"{size * rate / 1e9:6.0f}  {key}: {''.join(kernels[0].nodes[:1])}"
+            )
+        count = sum(map(len, alike.values()))
+        return "\n".join([*lines, f"{1e3 * sum(times.values()):8.3f} {count:5}  in all"])
 
     def counters(self) -> dict[str, int]:
         return {name: int(getattr(self.session.stats, name)) for name in COUNTERS}

@@ -59,17 +59,19 @@ def test_a_variant_keeps_commas_inside_a_value():
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("name", ["mobilenetv2-b1", "resnet50-b1", "vit-b8", "minilm-1x16"])
+@pytest.mark.parametrize(
+    "name", [w.name for w in {w.network: w for w in WORKLOADS.values()}.values()]
+)
 def test_a_network_depends_on_its_input_and_survives_f16(name):
     import torch
 
     from benchmarks import networks
 
-    workload = WORKLOADS[name]
+    workload = WORKLOADS[name].small()
     network = networks.make(workload.network)
 
     def run(seed):
-        return network(*(torch.from_numpy(x[:1]) for x in workload.feeds(seed=seed).values()))
+        return network(*(torch.from_numpy(x) for x in workload.feeds(seed=seed).values()))
 
     exact = run(1).numpy()
     assert 0.3 < exact.std() < 3
