@@ -4,6 +4,7 @@ import zlib
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before onnxruntime is first imported
 
 import pytest
+from platformdirs import user_cache_path
 from support.glsl_tools import GLSLANG, complaints
 from support.gpu_tools import CONFIGS
 from support.spirv_tools import Checker
@@ -29,6 +30,9 @@ def pytest_configure(config):
             os.environ.setdefault(name, value)
     if config.option.matrix_units:
         os.environ["LP_NATIVE_VECTOR_WIDTH"] = "256"  # lavapipe has matrices at no other width
+    # Mesa's cache does not tell these settings apart, and a texture's code from others crashes.
+    variant = "-".join(["mesa", *(os.environ.get(name, "") for name in QUICK_LLVM)])
+    os.environ["MESA_SHADER_CACHE_DIR"] = str(user_cache_path("texelrt-tests") / variant)
 
 
 @pytest.hookimpl(tryfirst=True)
