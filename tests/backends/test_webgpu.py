@@ -193,7 +193,7 @@ def test_a_missing_extra_names_its_install_command():
     code = "import sys; sys.modules['wgpu'] = None; sys.path[:0] = sys.argv[1:]\n"
     code += "from texelrt.backends import survey; print(survey()['webgpu'])"
     done = subprocess.run([sys.executable, "-c", code, *sys.path], capture_output=True, text=True)
-    assert 'pip install "texelrt[webgpu]"' in done.stdout
+    assert "pip install wgpu~=0.33.0" in done.stdout
 
 
 def test_every_command_buffer_is_submitted(monkeypatch):

@@ -119,7 +119,7 @@ def test_the_stand_in_is_not_taken_for_it(tmp_path):
 texelrt.compat.install(backend="host")
 __import__("onnxruntime").InferenceSession(sys.argv[1])"""
     result = run_apart(case(*CASES["maps"])[0], program, tmp_path)
-    assert "texelrt[onnxruntime]" in result.stderr.splitlines()[-1]
+    assert "pip install onnxruntime" in result.stderr.splitlines()[-1]
 
 
 def test_a_model_with_a_gpu_form_does_not_import_it(tmp_path):

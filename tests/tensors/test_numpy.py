@@ -224,6 +224,19 @@ def vulkan():
         yield
 
 
+def test_a_high_rank_plans_quickly(vulkan):
+    """A proof about a product of 24 sizes once had 2**24 terms."""
+    x = xp.reshape(np.arange(24).reshape(2, 3, 4), [1] * 11 + [6] + [1] * 11 + [4])
+    assert x.numpy().ravel().tolist() == list(range(24))
+
+
+def test_empty_corners(vulkan):
+    device = xp.ones(3).device
+    assert xp.asarray(np.zeros(0, np.int32), device=device).shape == (0,)
+    assert xp.ones((2, 5))[np.zeros(0, bool)].shape == (0, 5)
+    assert not xp.eye(2, 3, k=2**70).any()
+
+
 def test_methods_chain(vulkan):
     def chain(xp, x):
         y = xp.where(x > 0, x / 3, -1.0).reshape(-1, 5).T.astype("float16").sum(axis=0)

@@ -55,7 +55,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Runs ONNX models on any GPU by generating shaders."""
+    """Runs ONNX models and language models on any GPU by generating shaders."""
 
 
 def main(arguments: list[str] | None = None) -> None:

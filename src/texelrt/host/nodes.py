@@ -72,7 +72,7 @@ class Host:
         may_help = any(node.domain.startswith(_DOMAINS) or not node.domain for node in nodes)
         if self._delegate.installed or not may_help:
             return ""
-        return "; with onnxruntime the host runs more: pip install 'texelrt[onnxruntime]'"
+        return "; with onnxruntime the host runs more: pip install onnxruntime"
 
     def run(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
         self._limits.check(node, values)

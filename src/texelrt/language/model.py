@@ -190,10 +190,8 @@ class LanguageModel:
             if usage.tokens:
                 usage.seconds += perf_counter() - start
             else:
-                usage.prompt_seconds, usage.cached_tokens = (
-                    perf_counter() - start,
-                    self._decoder.reused,
-                )
+                usage.prompt_seconds = perf_counter() - start
+                usage.cached_tokens = self._decoder.reused
             usage.tokens += 1
             if token in ends:
                 return
@@ -210,6 +208,5 @@ def _stops(stop: Stops) -> tuple[list[str], set[int]]:
     stops: list[Any] = [] if stop is None else list(stop) if many else [stop]  # type: ignore[arg-type]
     if not all(isinstance(x, int | np.integer) or (isinstance(x, str) and x) for x in stops):
         raise OptionError(f"stop takes texts that are not empty, or ids; not {stop!r:.60}")
-    return [x for x in stops if isinstance(x, str)], {
-        int(x) for x in stops if not isinstance(x, str)
-    }
+    ids = {int(x) for x in stops if not isinstance(x, str)}
+    return [x for x in stops if isinstance(x, str)], ids

@@ -18,6 +18,8 @@ Dim: TypeAlias = "int | Size"
 Monomial: TypeAlias = tuple[int, ...]
 Terms: TypeAlias = dict[Monomial, int]
 
+_MOST_SHIFTED = 10  # atoms in a term. Each doubles the work, and a guard serves where a proof lacks
+
 
 @dataclass(frozen=True, eq=False)
 class _Atom:
@@ -262,6 +264,8 @@ def _shifted_bound(dim: Size) -> int | None:
     """Writes each atom as its bound plus something non-negative, and looks at the signs."""
     shifted: Terms = {}
     for term, factor in dim.terms.items():
+        if len(set(term)) > _MOST_SHIFTED:
+            return None
         part: Terms = {(): factor}
         for position in term:
             low = dim.scope.atoms[position].low

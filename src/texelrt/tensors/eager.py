@@ -108,7 +108,7 @@ def upload(array: Array, place: Placement) -> Any:
     """The array as the device's result. It comes with another shape, so a kernel must write it."""
     other = array[None] if array.ndim == 1 else array.reshape(-1)
     operands = other, np.array(array.shape, np.int64)
-    return _turns.take(_run, place, Operator("Reshape"), operands, {}, 1)[0]
+    return _turns.take(_run, place, Operator("Reshape"), operands, {"allowzero": 1}, 1)[0]
 
 
 def release() -> None:

@@ -204,10 +204,8 @@ class Trace:
                 return int(dim)
             if id(dim) in self._sizes:
                 return self._sizes[id(dim)]
-            length, unknown = (
-                self._node("Shape", name, start=axis, end=axis + 1),
-                isinstance(dim, Unknown),
-            )
+            length = self._node("Shape", name, start=axis, end=axis + 1)
+            unknown = isinstance(dim, Unknown)
             number = TracedInt(self, dim, length, unknown)
             return number if unknown else self._sizes.setdefault(id(dim), number)
 

@@ -12,7 +12,7 @@ from typing import Any
 from texelrt.errors import DeviceError
 
 _VERSION = "0.33"  # the layout of its structs changes from one to the next
-_INSTALL = 'run `pip install "texelrt[webgpu]"`'
+_INSTALL = "run `pip install wgpu~=0.33.0`"
 
 
 def _native() -> Any:

@@ -109,8 +109,9 @@ def linspace(
 def eye(
     n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = None, *, device: Any = None
 ) -> Tensor:
-    rows = op("Unsqueeze", arange(k, n_rows + k), ints([1]))
-    diagonal = op("Equal", rows, arange(n_rows if n_cols is None else n_cols))
+    n_cols = n_rows if n_cols is None else n_cols
+    k = max(-n_rows, min(k, n_cols))
+    diagonal = op("Equal", op("Unsqueeze", arange(k, n_rows + k), ints([1])), arange(n_cols))
     return asarray(diagonal, FLOAT32 if dtype is None else dtype, device=device)
 
 
@@ -129,16 +130,9 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
     if indexing == "xy":
         axes[:2] = axes[1::-1]
     shape = ints(vectors[axis].size for axis in axes)
-    return [
-        op(
-            "Expand",
-            op(
-                "Reshape",
-                x,
-                ints(x.size if at == axis else 1 for at in range(len(axes))),
-                allowzero=1,
-            ),
-            shape,
-        )
-        for x, axis in zip(vectors, axes, strict=True)
-    ]
+
+    def along(x: Any, axis: int) -> Tensor:
+        sizes = ints(x.size if at == axis else 1 for at in range(len(axes)))
+        return op("Expand", op("Reshape", x, sizes, allowzero=1), shape)
+
+    return list(map(along, vectors, axes))

@@ -114,7 +114,9 @@ def _one_for_each_axis(x: Tensor, given: list[Any]) -> tuple[Tensor, list[Any]]:
             parts += [_ALL] if part is None else _true_places(part.reshape(1))
         elif _is_mask(part):
             covered = x.shape[len(parts) - len(new_axes) :][: part.ndim]
-            if all(map(is_readable, (*covered, *part.shape))) and covered != part.shape:
+            # An empty mask suits any axis, as in NumPy.
+            pairs = zip(part.shape, covered, strict=True)
+            if any(is_readable(a) and is_readable(b) and a not in (b, 0) for a, b in pairs):
                 raise RangeError(f"a mask of the shape {part.shape} does not suit {x.shape}")
             parts += _true_places(part)
         else:

@@ -60,9 +60,8 @@ def _typed(value: Any) -> tuple[DType, bool]:
     if isinstance(value, TracedInt):
         return value.numpy_type or INT64, value.numpy_type is not None
     if isinstance(value, int | float):
-        return BOOL if isinstance(value, bool) else INT64 if isinstance(
-            value, int
-        ) else FLOAT32, False
+        kind = "b" if isinstance(value, bool) else "i" if isinstance(value, int) else "f"
+        return _DEFAULTS[kind], False
     if isinstance(value, list | tuple) and _holds_tensors(value):
         return common_type(*value), any(_typed(item)[1] for item in value)
     dtype = host_array(value).dtype
@@ -128,9 +127,9 @@ def operand(value: Any, dtype: DType | None = None) -> Held | Array:
             with np.errstate(all="ignore"):
                 return host_copy(value, dtype)
     same: Held | Array = value
-    return (
-        same if same.dtype == dtype else op("Cast", same, to=helper.np_dtype_to_tensor_dtype(dtype))
-    )
+    if same.dtype == dtype:
+        return same
+    return op("Cast", same, to=helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def tensor(value: Any, dtype: DType | None = None) -> Tensor:
