@@ -14,7 +14,7 @@ from support import node_suite  # noqa: E402
 import texelrt.ops  # noqa: E402, F401  (fills the table)
 from texelrt.graph.model import Node  # noqa: E402
 from texelrt.ops.table import OPS, PRIVATE  # noqa: E402
-from texelrt.runtime.control import is_control  # noqa: E402
+from texelrt.runtime.outline import is_control  # noqa: E402
 
 PAGE = ROOT / "docs" / "models.md"
 MARK = "<!-- `python scripts/ops_page.py` writes the rest of this page. -->\n"

@@ -21,8 +21,9 @@ from texelrt.errors import OptionError
 
 if TYPE_CHECKING:
     from texelrt.diagnose.check import Report
+    from texelrt.diagnose.inspection import Inspection
     from texelrt.diagnose.profile import Profile
-    from texelrt.diagnose.tuning import Tuning, Watcher
+    from texelrt.diagnose.tuning import Tuning
     from texelrt.graph.load import Source
     from texelrt.graph.model import Graph, Port
     from texelrt.runtime.context import Context
@@ -71,7 +72,6 @@ class InferenceSession:
         self._device = chosen_device(backend, device, strict, resolved)
         self._model.graph = graph  # which lets go of the weights that were merged
         self._runner = Runner(graph, self._model.opsets, self._device, options, strict, saved)
-        self._listing = options.listing
         self._place = held.Placement(self._device, options.flags, strict=strict)
         self._inputs = inputs.Inputs(graph, self._place)
         self._kept = partial(outputs.kept, self._place)
@@ -166,11 +166,17 @@ class InferenceSession:
 
         values = self._inputs.check(input_feed)
 
-        def run_afresh(watch: Watcher) -> None:
+        def run_afresh(watch: Watch) -> None:
             self._runner.forget_plans()
             self._runner.run_watched(dict(values), watch)
 
         return self._runner.in_turn(tuning.tune, self._context, self._device, run_afresh, tries)
+
+    def _inspect(self, input_feed: Mapping[str, Any]) -> Inspection:
+        """For `texelrt inspect`."""
+        from texelrt.diagnose.inspection import Inspection
+
+        return Inspection(self._runner, self._inputs.check(input_feed))
 
     def _watch(self, input_feed: Mapping[str, Any], watch: Watch) -> None:
         """Runs the model, and shows each stage to `watch` first."""

@@ -31,7 +31,6 @@ def inspect(
 ) -> None:
     """Show a model's inputs and outputs, its kernels, what runs on the host, and its memory."""
     from texelrt.cli.feeds import make_feeds
-    from texelrt.diagnose.inspection import Inspection
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "these ops run on the host")  # the table says more
@@ -39,7 +38,7 @@ def inspect(
             say(f"{device_line(session.device)}, {precision}")
             _ports("input", session.get_inputs())
             _ports("output", session.get_outputs())
-            found = Inspection(session, make_feeds(session.get_inputs(), inputs, dims, shapes))
+            found = session._inspect(make_feeds(session.get_inputs(), inputs, dims, shapes))
             total = session.stats.device_bytes
     kernels = [(s.program.shader.key, shape, ", ".join(s.nodes)) for s, shape in found.steps]
     _section(("kernel", "result", "nodes"), kernels, "There are no kernels.")

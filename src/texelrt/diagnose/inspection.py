@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from texelrt.backends.buffers import weight_bytes, weight_key
 from texelrt.plan.flatten import flatten
 from texelrt.plan.plan import Step
-from texelrt.runtime.control import is_control
+from texelrt.runtime.outline import is_control
+from texelrt.runtime.session import Runner
 from texelrt.runtime.stage import Stage
 from texelrt.shader import spirv
-
-if TYPE_CHECKING:
-    from texelrt.session import InferenceSession
 
 _SUFFIXES = {"vulkan": "txt", "webgpu": "wgsl", "gl": "frag"}
 
 
 class Inspection:
-    def __init__(self, session: InferenceSession, feeds: Mapping[str, Any]) -> None:
-        self._session = session
+    def __init__(self, runner: Runner, values: dict[str, Any]) -> None:
+        self._device, self._listing = runner.device, runner.context.options.listing
         self._stages: set[Stage] = set()  # a loop's come many times
         self.steps: list[tuple[Step, list[int]]] = []  # each with the shape of its result
         self.hosted: dict[str, str] = {}  # the label of each node on the host, and the reason
         self._weights: dict[Any, int] = {}
-        session._watch(feeds, self._see)
-        if session.device.backend == "host":
-            self.hosted = {node.label: "the back end is the host" for node in session._graph.nodes}
+        runner.watch(values, self._see)
+        if runner.device.backend == "host":
+            self.hosted = {node.label: "the back end is the host" for node in runner.graph.nodes}
 
     def _see(self, stage: Stage, symbols: list[int], values: Mapping[str, Any]) -> None:
         if stage in self._stages:
@@ -37,7 +35,7 @@ class Inspection:
             for step in plan.steps:
                 self.steps.append((step, plan.scope.function(step.kernel.out.shape)(symbols)))
             self._weights |= {weight_key(t): weight_bytes(t) for t in flatten(plan).constants}
-        if stage.refused and not (stage.repeats or is_control(stage.refused)):
+        if stage.refused and not (stage.loops or is_control(stage.refused)):
             self.hosted[stage.refused.label] = str(stage.refusal)
 
     @property
@@ -46,7 +44,7 @@ class Inspection:
 
     def shader_files(self) -> dict[str, bytes]:
         """By file name: each shader's source, and on Vulkan its SPIR-V too."""
-        device, sources = self._session.device, self._session._listing.sources
+        device, sources = self._device, self._listing.sources
         shaders = {step.program.shader.key: step.program.shader for step, _ in self.steps}
         files = {}
         for key, shader in shaders.items():

@@ -13,10 +13,9 @@ from texelrt.diagnose.profile import time_stage
 from texelrt.errors import UnsupportedError
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.runtime.context import Context
+from texelrt.runtime.program import Watch
 from texelrt.runtime.stage import Stage
 from texelrt.runtime.winners import saved_winners, winners_key
-
-Watcher = Callable[[Stage, list[int], Mapping[str, Any]], None]
 
 _NOISE = 0.98  # a schedule must beat the default by more than this
 
@@ -31,7 +30,7 @@ class Tuning:
 
 
 def tune(
-    context: Context, device: Device, run_afresh: Callable[[Watcher], None], tries: int
+    context: Context, device: Device, run_afresh: Callable[[Watch], None], tries: int
 ) -> Tuning:
     """Each try plans the whole model again, so kernels are timed among their real neighbours."""
     target = context.engine.target if context.engine else None
@@ -69,7 +68,7 @@ def tune(
 
 
 def _measure(
-    target: ComputeTarget, run_afresh: Callable[[Watcher], None]
+    target: ComputeTarget, run_afresh: Callable[[Watch], None]
 ) -> dict[tuple[str, str], float]:
     """Seconds by kernel and schedule. Kernels that have no choice count under empty names."""
     totals: dict[tuple[str, str], float] = defaultdict(float)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,18 +16,29 @@ from texelrt.graph.model import Graph, Node, Port
 from texelrt.host.nodes import on_host, type_proto
 from texelrt.ops.control import LOOPS
 from texelrt.primitives.compose import axis_of
-
-if TYPE_CHECKING:
-    from texelrt.runtime.program import Program
+from texelrt.runtime.outline import is_control
 
 _OPSET = 18  # of the nodes that are made here
 
 
-def is_control(node: Node) -> bool:
-    return not node.domain and node.op_type in ("If", "Loop", "Scan")
+class Runnable(Protocol):
+    """What this file needs of a `Program`, which calls it."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+    def value(self, name: str, values: Mapping[str, Any]) -> Any: ...
+
+    def expect(self, names: Collection[str], sources: Collection[str]) -> None: ...
+
+    def child(
+        self, key: Hashable, make: Callable[[], Graph], captures: Collection[str] = ()
+    ) -> Runnable: ...
+
+    def run(self, values: dict[str, Any], for_host: Collection[str]) -> list[Any]: ...
 
 
-def run_nested(program: Program, node: Node, values: Mapping[str, Any]) -> list[Any]:
+def run_nested(program: Runnable, node: Node, values: Mapping[str, Any]) -> list[Any]:
     if node.op_type in LOOPS:
         return _as_loop(program, node, values)
     inputs = [program.value(name, values) if name else None for name in node.inputs]
@@ -43,7 +54,7 @@ def run_nested(program: Program, node: Node, values: Mapping[str, Any]) -> list[
     return (_scan if node.opset > 8 else _batched_scan)(program, node, inputs, captured)
 
 
-def _as_loop(program: Program, node: Node, values: Mapping[str, Any]) -> list[Any]:
+def _as_loop(program: Runnable, node: Node, values: Mapping[str, Any]) -> list[Any]:
     names = list(filter(None, node.inputs))
     child = program.child(node, lambda: LOOPS[node.op_type](node), names)
     results = iter(child.run({name: values[name] for name in names if name in values}, ()))
@@ -57,7 +68,7 @@ def _scalar(node: Node, value: Any) -> Any:
     return array.item()
 
 
-def _function(program: Program, node: Node, inputs: list[Any]) -> list[Any]:
+def _function(program: Runnable, node: Node, inputs: list[Any]) -> list[Any]:
     kinds = tuple(x if x is None else (x.dtype, (None,) * len(x.shape)) for x in inputs)
 
     def body() -> Graph:
@@ -71,7 +82,7 @@ def _function(program: Program, node: Node, inputs: list[Any]) -> list[Any]:
     return [next(results) if name else None for name in node.outputs]
 
 
-def _loop(program: Program, node: Node, inputs: list[Any], captured: dict[str, Any]) -> list[Any]:
+def _loop(program: Runnable, node: Node, inputs: list[Any], captured: dict[str, Any]) -> list[Any]:
     limit, condition, *carried = inputs + [None] * (2 - len(inputs))
     graph, kept = node.attributes["body"], len(carried)
     if len(graph.inputs) != 2 + kept or not kept < len(graph.outputs) > len(node.outputs):
@@ -100,7 +111,7 @@ def _loop(program: Program, node: Node, inputs: list[Any], captured: dict[str, A
     return [*carried, *(stack.whole() for stack in stacks)]
 
 
-def _scan(program: Program, node: Node, inputs: list[Any], captured: dict[str, Any]) -> list[Any]:
+def _scan(program: Runnable, node: Node, inputs: list[Any], captured: dict[str, Any]) -> list[Any]:
     graph, kept = node.attributes["body"], len(inputs) - node.attributes["num_scan_inputs"]
     carried, scanned, gathered = inputs[:kept], inputs[kept:], graph.outputs[kept:]
     if not 0 <= kept < len(inputs) == len(graph.inputs) or len(graph.outputs) < len(node.outputs):
@@ -133,7 +144,7 @@ def _scan(program: Program, node: Node, inputs: list[Any], captured: dict[str, A
 
 
 def _expect(
-    program: Program,
+    program: Runnable,
     node: Node,
     stacks: list[_Stack],
     inputs: list[tuple[Any, int | None]],
@@ -153,7 +164,7 @@ def _expect(
 
 
 def _batched_scan(
-    program: Program, node: Node, inputs: list[Any], captured: dict[str, Any]
+    program: Runnable, node: Node, inputs: list[Any], captured: dict[str, Any]
 ) -> list[Any]:
     """Opset 8 has a batch axis, so it is a later Scan inside another."""
     lengths, *rest = inputs
@@ -195,7 +206,7 @@ def _with_axes(body: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
     return graph
 
 
-def _pieces(program: Program, whole: Any, axis: int, backward: int) -> Iterator[Any]:
+def _pieces(program: Runnable, whole: Any, axis: int, backward: int) -> Iterator[Any]:
     """Slices of length 1. Halving keeps each step from copying the whole tensor."""
     length = whole.shape[axis]
     if isinstance(whole, np.ndarray):
@@ -213,7 +224,7 @@ class _Stack:
     """Joins a loop's results in pairs of equal length, so each is copied only log(n) times."""
 
     def __init__(
-        self, program: Program, loop: Node, port: Port, axis: int, backward: int = 0
+        self, program: Runnable, loop: Node, port: Port, axis: int, backward: int = 0
     ) -> None:
         self._program, self._label, self.port = program, loop.label, port
         self._axis, self._backward = axis, backward

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +21,11 @@ from texelrt.plan.flat import FlatPlan, Launch, Slot
 from texelrt.plan.memory import aligned
 from texelrt.primitives.types import Array
 from texelrt.runtime.feeds import Feeds
+from texelrt.runtime.outline import Outline
 from texelrt.runtime.stage import SavedStage, Stage
 from texelrt.runtime.weights import Weights, bytes_of
 from texelrt.shader.saved import SavedShader, save
 from texelrt.sizes.table import Guard, Table, Tabulator
-
-if TYPE_CHECKING:
-    from texelrt.runtime.program import Program
 
 _MOST_PLANS = 16  # of one model
 _MOST_HASHED_BYTES = 2**29  # beyond this, reading all the weights takes longer than planning
@@ -41,7 +39,7 @@ class SavedPlans:
         small = self._weights.bytes <= _MOST_HASHED_BYTES
         self._model = small and f"{code_digest()} {self._weights.digest()}"
 
-    def _key(self, program: Program) -> str | None:
+    def _key(self, program: Outline) -> str | None:
         settings = program.context.settings()
         chosen = json.dumps([program.outputs, list(program.constants)])
         return f"plans {self._model} {settings} {chosen}" if self._model and settings else None
@@ -49,7 +47,7 @@ class SavedPlans:
     def _listed(self, key: str) -> list[str]:
         return (self._cache.get(key) or b"").decode().splitlines()
 
-    def find(self, program: Program, values: Mapping[str, Any]) -> Stage | None:
+    def find(self, program: Outline, values: Mapping[str, Any]) -> Stage | None:
         key = self._key(program)
         for line in self._listed(key) if key else ():
             described, rows, guards = json.loads(line)

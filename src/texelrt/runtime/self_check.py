@@ -125,7 +125,7 @@ class _Context(Context):
 
 def _problem(device: Device, off: frozenset[str]) -> str | None:
     """Other errors, such as a lack of memory, say nothing of the driver, and are raised."""
-    graph, feeds, answers = _question()
+    graph, feeds, answers = _known_case()
     options = Options(Flags(cache_dir="", disable=off), half=True)
     try:
         with (
@@ -146,7 +146,7 @@ def _problem(device: Device, off: frozenset[str]) -> str | None:
     return None
 
 
-def _question() -> tuple[Graph, dict[str, Array], dict[str, Array]]:
+def _known_case() -> tuple[Graph, dict[str, Array], dict[str, Array]]:
     """A product on matrix units whose result is stored in halves, and a norm that shuffles.
 
     A second product is the one that f32 uses. No size fills its tiles, and halves hold each input.

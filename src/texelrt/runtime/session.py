@@ -14,10 +14,10 @@ from texelrt.backends.base import Device, Options
 from texelrt.errors import DeviceError, InputError, OptionError, TexelError
 from texelrt.flags import Flags, suggest
 from texelrt.graph.model import Graph
-from texelrt.host.forward import forward, may_forward
 from texelrt.host.nodes import Host
 from texelrt.runtime import self_check
 from texelrt.runtime.context import Context
+from texelrt.runtime.forward import forward, may_forward
 from texelrt.runtime.program import Program, Watch
 from texelrt.runtime.release import without_weights
 from texelrt.runtime.saved import SavedPlans

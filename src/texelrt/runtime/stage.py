@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,28 +18,26 @@ from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
 from texelrt.runtime.growth import Growth, Prefix, as_prefix, make_room
 from texelrt.runtime.loading import Loaded
+from texelrt.runtime.outline import Outline
 from texelrt.runtime.trace import NeedsValues, Tracer
 from texelrt.sizes.size import Scope, Size, hint, is_multiple, product
 
-if TYPE_CHECKING:
-    from texelrt.runtime.program import Program
-
 
 class Stage:
-    def __init__(self, program: Program, start: int, values: Mapping[str, Any]) -> None:
+    def __init__(self, program: Outline, start: int, values: Mapping[str, Any]) -> None:
         tracer = Tracer(program, values)
         self.program, self.traced = program, tracer.results
         self.start = self.end = start
-        self.question: str | None = None  # the name under which the next stage finds the answer
+        self.awaited: str | None = None  # the tensor that the next stage needs read back
         self.refusal: str | None = None  # why the node at `end` was not lowered
-        self.repeats = False  # whether that is because it holds a loop
+        self.loops = False  # whether that is because it holds a loop
         asked = self._trace(tracer, len(program.nodes))
         self.refused = None if self.refusal is None else program.nodes[self.end]
         self._copies: dict[str, str] = {}
         self._on_host: dict[str, Callable[[Sequence[int]], Any]] = {}
         self._outputs: dict[str, int] = {}
         computed: dict[Tensor, int] = {}
-        results = program.results_of(tracer, self.end) | asked
+        results = _results(program, tracer, self.end) | asked
         updates = self._plan_updates(results, tracer)
         grown = {growth.present for growth in self.growths}
         for name, value in results.items():
@@ -67,11 +65,11 @@ class Stage:
             while self.end < count:
                 tracer.step(self.end)
                 self.end += 1
-        except NeedsValues as question:
-            self.question = question.name
-            return {question.name: question.tensor}
+        except NeedsValues as needed:
+            self.awaited = needed.name
+            return {needed.name: needed.tensor}
         except UnsupportedError as error:
-            self.refusal, self.repeats = str(error), isinstance(error, Repeats)
+            self.refusal, self.loops = str(error), isinstance(error, Repeats)
         return {}
 
     def _plan_updates(self, results: Mapping[str, Any], tracer: Tracer) -> Updates:
@@ -170,7 +168,7 @@ class Stage:
                 wanted = {
                     at
                     for name, at in self._outputs.items()
-                    if name in for_host or name == self.question
+                    if name in for_host or name == self.awaited
                 }
                 self._resident = for_host, [at not in wanted for at in range(self._count)]
             results = self.executable.run(symbols, self.feeds(values), self._resident[1])
@@ -185,8 +183,8 @@ class Stage:
             values[name] = compute(symbols)
         for name, original in self._copies.items():
             values[name] = values[original]
-        if self.question and not isinstance(values[self.question], np.ndarray):
-            values[self.question] = values[self.question].numpy()
+        if self.awaited and not isinstance(values[self.awaited], np.ndarray):
+            values[self.awaited] = values[self.awaited].numpy()
 
     def close(self) -> None:
         """Whoever holds the stage lets go of it first, since it cannot run after this."""
@@ -200,7 +198,7 @@ class SavedStage(Stage):
 
     def __init__(
         self,
-        program: Program,
+        program: Outline,
         plan: FlatPlan,
         feeds: Feeds,
         holds: Callable[[Sequence[int]], bool],
@@ -208,12 +206,25 @@ class SavedStage(Stage):
     ) -> None:
         assert program.context.engine is not None
         self.program, self.start, self.end = program, 0, len(program.nodes)
-        self.plan = self.question = self.refusal = self.refused = None
+        self.plan = self.awaited = self.refusal = self.refused = None
         self._feeds, self._holds, self._has_prefixes = feeds, holds, False
         self._outputs, self._copies, self._axes = routes
         self._inputs, self._count = [str(slot.name) for slot in plan.inputs], len(plan.outputs)
         self.growths, self._on_host, self._last, self._resident = [], {}, None, (None, [])
         self.executable = program.context.engine.load(plan)
+
+
+def _results(program: Outline, tracer: Tracer, end: int) -> dict[str, Any]:
+    """What a stage that stops before the node at `end` must leave for the rest."""
+    results = {
+        name: value
+        for name, value in tracer.results.items()
+        if program.last_use.get(name, -1) >= end and name not in program.constant_nodes
+    }
+    if end == len(program.nodes):
+        fixed = filter(program.is_constant, program.outputs)
+        results |= {name: tracer.known(name) for name in fixed}
+    return results
 
 
 def _may_grow(result: Tensor, update: Update, inputs: Collection[Tensor]) -> bool:

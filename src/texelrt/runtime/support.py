@@ -20,7 +20,7 @@ from texelrt.host.nodes import node_reads
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import DType, has_gpu_form
 from texelrt.runtime.context import Context
-from texelrt.runtime.control import is_control
+from texelrt.runtime.outline import is_control
 
 _MOST_NAMED = 3  # nodes of one op
 _CONTAINERS = {"seq(": "sequences", "map(": "maps", "optional(": "optional values"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,8 @@ from texelrt.primitives.types import Array
 from texelrt.primitives.walk import reads
 from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
+from texelrt.runtime.outline import DRAW, Outline
 from texelrt.sizes.size import Scope
-
-if TYPE_CHECKING:
-    from texelrt.runtime.program import Program
-
-DRAW = "\0draw"  # two words: the number of the run, and a seed for the nodes that have none
 
 
 class NeedsValues(Exception):
@@ -35,12 +31,13 @@ class NeedsValues(Exception):
         self.name, self.tensor = name, tensor
 
 
-def answer_name(position: int, ordinal: int) -> str:
+def _read_back_name(position: int, ordinal: int) -> str:
+    """For the nth tensor whose values the node at a position needs."""
     return f"\0{position}:{ordinal}"  # a model's names hold no NUL
 
 
 class Tracer:
-    def __init__(self, program: Program, values: Mapping[str, Any]) -> None:
+    def __init__(self, program: Outline, values: Mapping[str, Any]) -> None:
         self.program, self.values = program, values
         self.scope = Scope()
         self.feeds = Feeds(self.scope, program.context.literal_sizes)
@@ -180,7 +177,7 @@ class Tracer:
         return self.tensor(DRAW), self._draws[seeded] + (0 if seeded else self._position << 12)
 
     def contents(self, tensor: Tensor, from_data: bool) -> Array:
-        name = answer_name(self._position, self._asked)
+        name = _read_back_name(self._position, self._asked)
         self._asked += 1
         if name in self.values:
             return self.feeds.contents(name, self.values[name], self.tensor(name).shape)

@@ -12,11 +12,11 @@ from texelrt.backends import HOST, forks
 from texelrt.backends.base import Data, Options, Stats
 from texelrt.backends.faults import LostDevice
 from texelrt.graph.model import Graph, Port
-from texelrt.host.forward import TINY, forward, may_forward
 from texelrt.host.nodes import Host
 from texelrt.primitives.types import Array, has_gpu_form
 from texelrt.runtime import self_check
 from texelrt.runtime.context import Context
+from texelrt.runtime.forward import TINY, forward, may_forward
 from texelrt.runtime.program import Program
 from texelrt.runtime.turns import Turns
 from texelrt.tensors.held import Held, Placement, wrap

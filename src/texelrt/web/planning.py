@@ -25,9 +25,9 @@ from texelrt.primitives.compose import elementwise
 from texelrt.primitives.tensor import Primitive, Tensor
 from texelrt.primitives.types import Array, DType
 from texelrt.runtime.context import Context
-from texelrt.runtime.program import Program
+from texelrt.runtime.outline import DRAW, Outline
 from texelrt.runtime.support import check_support
-from texelrt.runtime.trace import DRAW, NeedsValues, Tracer
+from texelrt.runtime.trace import NeedsValues, Tracer
 from texelrt.sizes.table import Guard, Tabulator
 from texelrt.web.ranges import RangedTable, Ranges
 
@@ -83,7 +83,7 @@ class Planner:
         # For each axis of an output, the number and the open sizes that it has always equalled.
         self._outputs: dict[str, tuple[DType, list[list[int | str]] | None]] = {}
         outputs = [port.name for port in graph.outputs]
-        self._program = Program(context, graph, ranges.shapes, outputs)
+        self._program = Outline(context, graph, ranges.shapes, outputs)
 
     def cover(self, target: Target, progress: Callable[[float], object]) -> Iterator[WebPlan]:
         """Plans, of which each shape in the ranges suits at least one."""

@@ -19,7 +19,7 @@ from texelrt.plan.plan import Step
 from texelrt.plan.status import Overflow, failure
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
-from texelrt.runtime.trace import DRAW
+from texelrt.runtime.outline import DRAW
 from texelrt.shader.ir import Shader
 from texelrt.web.planning import WebPlan
 

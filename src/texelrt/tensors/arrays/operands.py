@@ -13,8 +13,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from onnx import helper
 
 from texelrt.errors import InputError
-from texelrt.host.forward import TINY
 from texelrt.primitives.types import BOOL, FLOAT32, INT32, INT64, Array, DType
+from texelrt.runtime.forward import TINY
 from texelrt.tensors import trace
 from texelrt.tensors.dispatch import ints, op
 from texelrt.tensors.held import Held, host_array, host_copy, wrap

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from texelrt.errors import TexelError
 from texelrt.graph.model import Graph
-
-if TYPE_CHECKING:
-    from texelrt.runtime.context import Context
-    from texelrt.runtime.program import Program
+from texelrt.runtime.context import Context
+from texelrt.runtime.outline import Outline
 
 TINY = 128  # an array with fewer elements is not worth a place on the device
 _MOST_NODES = 8
@@ -36,7 +34,7 @@ def may_forward(graph: Graph, context: Context) -> bool:
     )
 
 
-def forward(program: Program, feeds: Mapping[str, Any]) -> list[Any] | None:
+def forward(program: Outline, feeds: Mapping[str, Any]) -> list[Any] | None:
     """The outputs, or None if the run is for the device after all."""
     if not _are_tiny(feeds.values()):
         return None
