@@ -54,7 +54,7 @@ def forms():
         nodes = case.model.graph.node
         if len(nodes) > 1 or re.search(LEFT_OUT, case.name):
             continue
-        inputs = node_suite._value(list(case.data_sets[0][0]))
+        inputs = node_suite.as_arrays(list(case.data_sets[0][0]))
         if not all(
             isinstance(x, np.ndarray) and x.dtype.type.__module__ == "numpy" for x in inputs
         ):

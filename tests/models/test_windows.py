@@ -53,6 +53,15 @@ def requirements():
     return [*project["dependencies"], *project["optional-dependencies"]["webgpu"], "colorama"]
 
 
+def add_random_numbers(folder):
+    """wgpu imports one function that Wine 8 lacks. This library forwards it to its older name."""
+    if not shutil.which("ld"):
+        apt_install("linker", ["binutils"])
+    (folder / "forward.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+    library = "--shared", "--entry=0", "-o", "bcryptprimitives.dll"
+    call("ld", "-m", "i386pep", *library, "forward.def", cwd=folder)
+
+
 @pytest.fixture(scope="module")
 def python():
     if not all(map(shutil.which, ("wine", "xvfb-run", "xauth"))):
@@ -68,6 +77,8 @@ def python():
         target = "--quiet", "--no-compile", "--upgrade", "--target", folder / "Lib/site-packages"
         call(sys.executable, "-m", "pip", "install", *wheels, *target, *requirements())
         (folder / "complete").touch()
+    if not (folder / "bcryptprimitives.dll").exists():
+        add_random_numbers(folder)
     return folder / "python.exe"
 
 
@@ -84,7 +95,10 @@ def test_minilm_from_windows_python(python, backend, tmp_path):
         "PYTHONPYCACHEPREFIX": f"Z:{python.parent / 'bytecode'}",
         "WINEPREFIX": str(python.parent / "wine"),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "mscoree,mshtml=",  # or it asks to download .NET and a browser
+        # Or it asks to download .NET and a browser, and a crash waits in a dialog. NumPy needs
+        # functions that Wine's own C runtime lacks, and Python comes with Microsoft's.
+        # Wine's Direct3D 12 poses as a real GPU, and compiles no compute shader.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe,d3d12=;ucrtbase=n,b",
     }
     call("xvfb-run", "-a", "wine", python, "program.py", backend, cwd=tmp_path, env=env)
     want = language_tools.oracle(path).run(None, feeds)[0]

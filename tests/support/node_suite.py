@@ -80,11 +80,11 @@ def cases():
     return pickle.loads(path.read_bytes())
 
 
-def _value(value):
+def as_arrays(value):
     if isinstance(value, onnx.TensorProto):
         return numpy_helper.to_array(value)
     if isinstance(value, list):
-        return list(map(_value, value))
+        return list(map(as_arrays, value))
     return None if value is None else np.asarray(value)
 
 
@@ -111,7 +111,7 @@ def _compare(got, want, rtol):
             np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol)
 
 
-def _judged(case, results, wanted):
+def judged(case, results, wanted):
     if case.name.startswith("test_bernoulli"):
         (got,), (want,) = results, wanted
         _compare(np.where((got == 0) | (got == 1), want, got), want, 0)
@@ -131,13 +131,13 @@ def run_case(case, **options):
     ((inputs, outputs),) = case.data_sets
     try:
         with warnings.catch_warnings(action="ignore"):
-            results = texelrt.backend.run_model(case.model, _value(list(inputs)), **options)
+            results = texelrt.backend.run_model(case.model, as_arrays(list(inputs)), **options)
     except texelrt.UnsupportedError as error:
         return Outcome("refused", str(error))
     except Exception as error:
         return Outcome("CRASH", f"{error!r}\n{traceback.format_exc()}")
     try:
-        return _judged(case, list(results), _value(list(outputs)))
+        return judged(case, list(results), as_arrays(list(outputs)))
     except AssertionError as error:
         return Outcome("WRONG", " ".join(str(error).split())[:160] + f"\n{error}")
 
