@@ -12,12 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from texelrt import backends
 from texelrt import flags as flag_table
 from texelrt.backends.base import Device, Options, Stats
 from texelrt.errors import OptionError
+from texelrt.runtime.results import owned
 
 if TYPE_CHECKING:
     from texelrt.diagnose.check import Report
@@ -113,12 +112,12 @@ class InferenceSession:
         values = self._inputs.check(input_feed)
         borrowed = set(map(id, values.values()))
         if not on_device:
-            return [_owned(result, borrowed) for result in self._runner.run(output_names, values)]
+            return [owned(result, borrowed) for result in self._runner.run(output_names, values)]
         names = self._runner.chosen(output_names)
         results = self._runner.run(names, values, on_device)
         kept = frozenset(names if on_device is True else on_device)
         return [
-            self._kept(result) if name in kept else _owned(result, borrowed)
+            self._kept(result) if name in kept else owned(result, borrowed)
             for name, result in zip(names, results, strict=True)
         ]
 
@@ -210,7 +209,7 @@ class InferenceSession:
 
 
 def _freeze(graph: Graph) -> None:
-    """Pickling forgets that an array is read-only, which is how `_owned` knows a constant."""
+    """Pickling forgets that an array is read-only, which is how `owned` knows a constant."""
     from texelrt.graph.model import Graph
 
     for array in graph.constants.values():
@@ -223,12 +222,3 @@ def _freeze(graph: Graph) -> None:
 
 def node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
-
-
-def _owned(result: Any, borrowed: set[int]) -> Any:
-    """Copies a result that is, or may share memory with, a constant, an input or another result."""
-    if isinstance(result, np.ndarray):
-        fresh = result.base is None and result.flags.writeable and id(result) not in borrowed
-        borrowed.add(id(result))
-        return result if fresh else result.copy()
-    return [_owned(item, borrowed) for item in result] if isinstance(result, list) else result

@@ -81,7 +81,7 @@ def test_it_gives_onnxruntimes_answer(name, backend):
 
 @pytest.mark.parametrize("name", CASES)
 def test_without_onnxruntime_it_is_refused_with_the_cure(name, no_onnxruntime):
-    with pytest.raises(texelrt.UnsupportedError, match=r"pip install 'texelrt\[onnxruntime\]'"):
+    with pytest.raises(texelrt.UnsupportedError, match=r"pip install onnxruntime"):
         assert_agrees(*case(*CASES[name]), [])
 
 

@@ -39,7 +39,7 @@ def test_the_host_agrees_with_onnxruntime(op_type, inputs, options, no_onnxrunti
 
 def test_what_only_a_faulty_reference_could_run_is_refused_with_the_cure(no_onnxruntime):
     for strict in (False, True):
-        with pytest.raises(texelrt.UnsupportedError, match=r"Unsqueeze.*texelrt\[onnxruntime\]"):
+        with pytest.raises(texelrt.UnsupportedError, match=r"Unsqueeze.*pip install onnxruntime"):
             check_op({"strict": strict}, "Unsqueeze", np.zeros((2, 3)), opset=11, axes=[2, 0])
 
 

@@ -23,6 +23,10 @@ def call(*command, **options):
     return result.stdout
 
 
+def files_of(top):
+    return {path.relative_to(top) for path in (top / "texelrt").rglob("*")}
+
+
 @pytest.fixture
 def repository(tmp_path):
     """The package's files in a new repository, so that what git ignores is left out."""
@@ -48,8 +52,7 @@ def test_an_installed_copy_runs_a_model(way, repository, tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     np.save(tmp_path / "x.npy", normal(5, 3))
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
-    # A folder that the wheel lacks would show in the count of its modules.
-    assert len([*site.rglob("*.py")]) == len([*(ROOT / "src").rglob("*.py")])
+    assert files_of(site) == files_of(repository / "src")
     where = call(sys.executable, "-c", "import texelrt; print(texelrt.__file__)", **outside)
     assert Path(where.strip()).is_relative_to(site)
     run = ("run", "model.onnx", "-i", "x.npy", "-o", "y.npy", "--backend", "vulkan", "--strict")

@@ -37,15 +37,15 @@ class Block(Allocation, Protocol):
 
 
 Buffer = TypeVar("Buffer", bound=Block)
-Held = TypeVar("Held", bound=Allocation)
+Memory = TypeVar("Memory", bound=Allocation)
 
 
-class Arena(Generic[Held]):
+class Arena(Generic[Memory]):
     """Blocks that grow to the most that any plan has needed. Growing loses their contents."""
 
-    def __init__(self, allocate: Callable[[int], Held], block_bytes: int) -> None:
+    def __init__(self, allocate: Callable[[int], Memory], block_bytes: int) -> None:
         self._allocate, self._block_bytes = allocate, block_bytes
-        self.blocks: list[Held] = []
+        self.blocks: list[Memory] = []
         self.generation = 0  # recordings from an earlier one point at freed memory
 
     def reserve(self, sizes: Sequence[int]) -> None:
@@ -60,7 +60,7 @@ class Arena(Generic[Held]):
         for size in wanted + have[len(sizes) : -len(sizes)]:
             self.blocks.append(self._allocate(size))
 
-    def range(self, place: Place) -> tuple[Held, int, int]:
+    def range(self, place: Place) -> tuple[Memory, int, int]:
         return self.blocks[place.block], place.offset, place.size
 
     def free(self) -> None:

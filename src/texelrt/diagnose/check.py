@@ -17,7 +17,8 @@ import texelrt
 from texelrt.backends.base import Device
 from texelrt.errors import TexelError
 from texelrt.graph.model import Node
-from texelrt.host.nodes import node_reads, on_host
+from texelrt.graph.order import node_reads
+from texelrt.host.nodes import on_host
 from texelrt.kernels.kernel import axes_in_memory
 from texelrt.plan.exposing import exposing
 from texelrt.primitives.tensor import Tensor

@@ -24,7 +24,7 @@ def inferred_outputs(graph: Graph, ports: list[Port], captured: Mapping[str, Any
     few = {n: x for n, x in values.items() if isinstance(x, np.ndarray) and x.size <= _MOST_VALUES}
     inputs = {n: Port(n, "", x.dtype, tuple(x.shape)) for n, x in values.items() if n not in few}
     inputs |= {port.name: port for port in ports}
-    blank = [Port(port.name, "", None, None) for port in graph.outputs]
+    blank = [Port(port.name) for port in graph.outputs]
     proto = graph_proto(Graph(graph.nodes, list(inputs.values()), blank, few))
     opsets = {"": 21} | {node.domain: node.opset for node in _all_nodes(graph)}
     model = helper.make_model(

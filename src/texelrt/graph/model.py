@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx
-from numpy import dtype
 from numpy.typing import NDArray
 
 
@@ -37,10 +37,10 @@ class Port:
     """A declared input or output of a graph."""
 
     name: str
-    type: str  # as onnxruntime spells it: "tensor(float)", "seq(tensor(int64))"
-    dtype: dtype[Any] | None  # None unless it is a tensor of a declared type
+    type: str = ""  # as onnxruntime spells it: "tensor(float)", "seq(tensor(int64))"
+    dtype: np.dtype[Any] | None = None  # None unless it is a tensor of a declared type
     # A size, the name of a size, or None for an unnamed one. None as a whole for an unknown rank.
-    shape: tuple[int | str | None, ...] | None
+    shape: tuple[int | str | None, ...] | None = None
     # What the file calls each size. An unnamed one may have such a word as "?".
     spellings: tuple[str, ...] = field(default=(), compare=False, repr=False)
 

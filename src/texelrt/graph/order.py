@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from texelrt.errors import ModelError
 from texelrt.graph.model import Graph, Node
@@ -11,6 +11,20 @@ from texelrt.graph.model import Graph, Node
 def reads(node: Node) -> list[str]:
     """Every name that the node needs, those of its subgraphs included."""
     return [name for name in node.inputs + node.captures if name]
+
+
+def node_reads(node: Node) -> list[str]:
+    """`reads`, with each name once."""
+    return list(dict.fromkeys(reads(node)))
+
+
+def needed_nodes(graph: Graph, outputs: Iterable[str]) -> list[Node]:
+    wanted, nodes = set(filter(None, outputs)), []
+    for node in reversed(graph.nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(reads(node))
+            nodes.append(node)
+    return nodes[::-1]
 
 
 def subgraphs(node: Node) -> Iterator[Graph]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from texelrt.graph.model import Graph, Node
-from texelrt.graph.order import captured_names, reads
+from texelrt.graph.order import captured_names, needed_nodes, reads
 from texelrt.graph.tensors import frozen
 
 _FLOATS = (np.float16, np.float32, np.float64)
@@ -46,12 +46,8 @@ def _is(node: Node, *op_types: str) -> bool:
 
 def _drop_dead(graph: Graph) -> None:
     needed = {port.name for port in graph.outputs + graph.optional_inputs if port.name}
-    kept = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(reads(node))
-            kept.append(node)
-    graph.nodes = kept[::-1]
+    graph.nodes = needed_nodes(graph, needed)
+    needed.update(name for node in graph.nodes for name in reads(node))
     graph.constants = {name: value for name, value in graph.constants.items() if name in needed}
 
 

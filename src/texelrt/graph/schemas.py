@@ -16,6 +16,7 @@ from texelrt.graph.model import Node
 from texelrt.graph.ports import text
 
 OLDEST_OPSET = 7
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")  # name an element type
 _NEWEST = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
 # onnxruntime takes a domain that a model does not import at its newest, and its tools rely on that.
 IMPLIED_OPSETS = {**_NEWEST, "com.microsoft": 1, "com.microsoft.nchwc": 1, "texelrt": 1}

@@ -24,10 +24,6 @@ _Way: TypeAlias = Callable[[Node, Mapping[str, Any]], dict[str, Any]]
 _DOMAINS = ("ai.onnx.ml", "com.microsoft")  # that onnxruntime has, besides ONNX's own
 
 
-def node_reads(node: Node) -> list[str]:
-    return list(dict.fromkeys(name for name in (*node.inputs, *node.captures) if name))
-
-
 def on_host(value: Any) -> Any:
     return value.numpy() if hasattr(value, "storage") else value
 

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from texelrt.errors import InputError, ModelError
 from texelrt.ops.casts import cast, rounded
+from texelrt.ops.checks import of_rank
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
@@ -22,12 +23,6 @@ from texelrt.sizes.size import Dim, ceil_div, hint
 
 # Changes the score at a batch, a head, a query and a key.
 Mask: TypeAlias = Callable[[Expr, Index, Index, Index, Index], Expr]
-
-
-def of_rank(x: Tensor, name: str, *ranks: int) -> Tensor:
-    if x.rank not in ranks:
-        raise InputError(f"{name} takes rank {' or '.join(map(str, ranks))}, not {show(x.shape)}")
-    return x
 
 
 def split_heads(x: Tensor, heads: Dim) -> Tensor:

@@ -13,7 +13,7 @@ from importlib import import_module
 import numpy as np
 
 from texelrt.errors import InputError, UnsupportedError
-from texelrt.ops.attention import of_rank
+from texelrt.ops.checks import of_rank
 from texelrt.ops.microsoft import activated, own_attributes, plus
 from texelrt.ops.reuse import standard
 from texelrt.ops.table import Call, op

@@ -46,7 +46,7 @@ class _Block:
 
     def bits(self, start: int, byte: Index, shift: IndexLike, count: int) -> Expr:
         """`count` bits from each of the four bytes in that word."""
-        return _shifted(self.word(start, byte), shift) & (2**count - 1) * _EVERY_BYTE
+        return _shifted(self.word(start, byte), shift) & ((1 << count) - 1) * _EVERY_BYTE
 
 
 def _shifted(word: Expr, count: IndexLike) -> Expr:
@@ -54,7 +54,7 @@ def _shifted(word: Expr, count: IndexLike) -> Expr:
 
 
 def _code(word: Expr, byte: Index, bits: int) -> Expr:
-    return (_shifted(word, byte % 4 * 8) & 2**bits - 1).cast("f32")
+    return (_shifted(word, byte % 4 * 8) & (1 << bits) - 1).cast("f32")
 
 
 def _signed(word: Expr, byte: Index) -> Expr:
@@ -80,7 +80,7 @@ def _five_bits(block: _Block, start: int, i: Index) -> Expr:
 def _level(word: Expr, byte: Index) -> Expr:
     code = _shifted(word, byte % 4 * 8) & 15
     table = [ex.const(x, "u32") for x in (np.array(_LEVELS) + 128).astype("u1").view("<u4")]
-    low, high = (ex.select((code & 4).eq(0), *table[at : at + 2]) for at in (0, 2))
+    low, high = (ex.select((code & 4).eq(0), table[at], table[at + 1]) for at in (0, 2))
     return (ex.select(code < 8, low, high) >> ((code & 3) << 3) & 255).cast("f32") - 128
 
 

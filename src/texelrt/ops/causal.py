@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from texelrt.errors import InputError
-from texelrt.ops.attention import attend, band, of_rank
+from texelrt.ops.attention import attend, band
+from texelrt.ops.checks import of_rank
 from texelrt.ops.table import Call, op
 from texelrt.primitives import expr as ex
 from texelrt.primitives.compose import show

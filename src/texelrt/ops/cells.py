@@ -26,14 +26,14 @@ _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "t
 
 # Each with the defaults of the alpha and the beta that it takes.
 _FUNCTIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
-    "relu": (lambda x: fn.maximum(x, 0.0), ()),
+    "relu": (fn.relu, ()),
     "tanh": (fn.tanh, ()),
     "sigmoid": (fn.sigmoid, ()),
     "softsign": (lambda x: x / (1 + fn.absolute(x)), ()),
-    "softplus": (lambda x: fn.maximum(x, 0.0) + fn.log(1 + fn.exp(-fn.absolute(x))), ()),
+    "softplus": (fn.softplus, ()),
     "leakyrelu": (lambda x, alpha: ex.select(x < 0, x * alpha, x), (0.01,)),
     "thresholdedrelu": (lambda x, alpha: ex.select(x > alpha, x, 0.0), (1.0,)),
-    "elu": (lambda x, alpha: ex.select(x < 0, (fn.exp(x) - 1) * alpha, x), (1.0,)),
+    "elu": (lambda x, alpha: ex.select(x < 0, fn.expm1(x) * alpha, x), (1.0,)),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": (lambda x, alpha, beta: fn.tanh(x * beta) * alpha, (1.0, 1.0)),
     "hardsigmoid": (lambda x, alpha, beta: fn.clamp(x * alpha + beta, 0.0, 1.0), (0.2, 0.5)),

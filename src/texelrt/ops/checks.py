@@ -113,6 +113,12 @@ def check_rank(x: Tensor, what: str, least: int, exactly: bool = False) -> None:
         raise InputError(f"{what} must have rank {wanted}, not the shape {show(x.shape)}")
 
 
+def of_rank(x: Tensor, name: str, *ranks: int) -> Tensor:
+    if x.rank not in ranks:
+        raise InputError(f"{name} takes rank {' or '.join(map(str, ranks))}, not {show(x.shape)}")
+    return x
+
+
 def check_shape(x: Tensor | None, shape: Sequence[Dim], what: str) -> None:
     if x is not None and x.shape != tuple(shape):
         raise InputError(f"{what} must have the shape {show(shape)}, not {show(x.shape)}")

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable
 
 from texelrt.errors import InputError, ModelError
-from texelrt.ops.attention import of_rank
-from texelrt.ops.checks import check_shape, choice
+from texelrt.ops.checks import check_shape, choice, of_rank
 from texelrt.ops.microsoft import DOMAIN
 from texelrt.ops.reuse import refuse
 from texelrt.ops.table import Call, op

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from texelrt.errors import ModelError, UnsupportedError
-from texelrt.ops.attention import of_rank, rows_at
+from texelrt.ops.attention import rows_at
+from texelrt.ops.checks import of_rank
 from texelrt.ops.reuse import standard, standard_outputs
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose

@@ -13,12 +13,13 @@ from texelrt.ops.attention import (
     attend,
     band,
     join_heads,
-    of_rank,
     rotate,
     rows_at,
     shorter_than,
     split_heads,
 )
+from texelrt.ops.checks import of_rank
+from texelrt.ops.microsoft import DOMAIN
 from texelrt.ops.reuse import refuse
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
@@ -29,8 +30,6 @@ from texelrt.primitives.tensor import NOT_AN_APPEND, Tensor, tensor
 from texelrt.primitives.types import INT32
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim
-
-DOMAIN = "com.microsoft"
 
 
 def _parts(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:

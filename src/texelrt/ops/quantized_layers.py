@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from texelrt.errors import ModelError
-from texelrt.ops.attention import of_rank
-from texelrt.ops.checks import check_broadcasts, single
+from texelrt.ops.checks import check_broadcasts, of_rank, single
 from texelrt.ops.microsoft import DOMAIN, embed_layer_norm, plus
 from texelrt.ops.microsoft_attention import attention_of_packed
 from texelrt.ops.quantization import decoding, dequantized, encoded, nearest_quotient, quantized

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,19 +32,17 @@ def dynamic_quantize_lstm(
     r_zero: Tensor,
 ) -> list[Tensor | None]:
     inputs = x, w, r, bias, lengths, hidden, cell, peepholes, w_scale, w_zero, r_scale, r_zero
-    graph = replace(_expanded(call.node), inputs=_ports(call.node.inputs))
+    graph = replace(_expanded(call.node), inputs=list(map(Port, call.node.inputs)))
     results = iter(call.tracing.inline(graph, inputs))
     return [next(results) if name else None for name in call.node.outputs]
-
-
-def _ports(names: Sequence[str]) -> list[Port]:
-    return [Port(name, "", None, None) for name in names]
 
 
 def _expanded(node: Node) -> Graph:
     x, w, r, *others, w_scale, w_zero, r_scale, r_zero = node.inputs
     label, columns = node.name or next(filter(None, node.outputs)), "\0columns"
-    graph = Graph([], [], _ports(list(filter(None, node.outputs))), {columns: np.array([0, 1, -1])})
+    graph = Graph(
+        [], [], [Port(name) for name in node.outputs if name], {columns: np.array([0, 1, -1])}
+    )
 
     def add(op_type: str, *inputs: str, count: int = 1, **attributes: object) -> list[str]:
         outputs = [f"\0{len(graph.nodes)}.{at}" for at in range(count)]

@@ -211,7 +211,7 @@ def _as_loop(node: Node) -> Graph:
         return Node(node.op_type, list(inputs), list(outputs), attributes, name, opset=0)
 
     def ports(*names: str) -> list[Port]:
-        return [Port(name, "", None, None) for name in names if name]
+        return [Port(name) for name in names if name]
 
     names = "blocks first drive number going before after block last states"
     blocks, first, drive, number, going, before, after, block, last, states = (

@@ -139,9 +139,8 @@ def _by_sizes(call: Call, shape: Sequence[Dim], sizes: list[Dim]) -> tuple[list[
     for other in ratios[1:]:
         if (other[0] * bottom < top * other[1]) == (policy == "not_larger"):
             top, bottom = other
-    return [(2 * size * top + bottom) // (2 * bottom) for size in shape], [(top, bottom)] * len(
-        shape
-    )
+    rounded = [(2 * size * top + bottom) // (2 * bottom) for size in shape]
+    return rounded, [(top, bottom)] * len(shape)
 
 
 def _ratio(top: Dim, bottom: Dim) -> Ratio:

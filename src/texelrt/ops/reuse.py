@@ -19,7 +19,7 @@ def standard_outputs(
     names = ["" if x is None else f"x{at}" for at, x in enumerate(inputs)]
     outputs = [f"y{at}" for at in range(count)]
     node = Node(op_type, names, outputs, attributes, call.node.name, opset=_OPSET)
-    given, results = ([Port(name, "", None, None) for name in side] for side in (names, outputs))
+    given, results = ([Port(name) for name in side] for side in (names, outputs))
     found = call.tracing.inline(Graph([node], given, results, {}), inputs)
     return [x for x in found if x is not None]
 

@@ -72,20 +72,14 @@ class _Attempt:
         floor: Tensor | None,
     ) -> None:
         batches, self.classes, self.total = scores.shape
-        self.lines, self.length, self.words = (
-            batches * self.classes,
-            length,
-            ceil_div(length, _WORD),
-        )
+        self.lines = batches * self.classes
+        self.length, self.words = length, ceil_div(length, _WORD)
         flat = reshape(scores, [self.lines, self.total])
         lowest = None if floor is None else reshape(floor, [])[()]
 
         def passes(line: Index, box: Index) -> Expr:
-            return (
-                ex.TRUE
-                if lowest is None
-                else ~fn.is_nan(flat[line, box]) & (flat[line, box] > lowest)
-            )
+            score = flat[line, box]
+            return ex.TRUE if lowest is None else ~fn.is_nan(score) & (score > lowest)
 
         ranked = tensor(
             flat.shape, FLOAT32, lambda *at: ex.select(passes(*at), flat[at], -float("inf"))

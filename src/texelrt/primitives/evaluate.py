@@ -76,14 +76,8 @@ class _Evaluator:
         mask: Array,
         known: dict[Expr, Array],
     ) -> None:
-        self.contents, self.grid, self.rank, self.mask, self.known = (
-            contents,
-            grid,
-            rank,
-            mask,
-            known,
-        )
-        self.done = dict(known)
+        self.contents, self.grid, self.rank, self.mask = contents, grid, rank, mask
+        self.known, self.done = known, dict(known)
 
     def __call__(self, expr: Expr) -> Array:
         if expr not in self.done:

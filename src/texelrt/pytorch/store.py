@@ -20,10 +20,10 @@ from texelrt.plan.flatten import flatten
 from texelrt.primitives.types import Array
 from texelrt.pytorch.arrays import to_numpy
 from texelrt.runtime.program import Program
+from texelrt.runtime.results import owned
 from texelrt.runtime.session import Runner
 from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import check_support, host_only
-from texelrt.session import _owned as owned
 
 _SAMPLE = 64
 

@@ -184,12 +184,8 @@ def _batched_scan(
     return child.run(captured | dict(zip(names, rest, strict=True)), ())
 
 
-def _port(name: str) -> Port:
-    return Port(name, "", None, None)
-
-
 def _graph_of(node: Node) -> Graph:
-    return Graph([node], list(map(_port, node.inputs)), list(map(_port, node.outputs)), {})
+    return Graph([node], list(map(Port, node.inputs)), list(map(Port, node.outputs)), {})
 
 
 def _with_axes(body: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
@@ -198,7 +194,7 @@ def _with_axes(body: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
     for ports, axes in ((graph.inputs, inputs), (graph.outputs, outputs)):
         for at, axis in enumerate(axes, len(ports) - len(axes)):
             inner, outer, name = ports[at].name, f"\0{ports is graph.inputs}{at}", f"\0axis{axis}"
-            graph.constants[name], ports[at] = np.array([axis], np.int64), _port(outer)
+            graph.constants[name], ports[at] = np.array([axis], np.int64), Port(outer)
             if ports is graph.inputs:
                 graph.nodes.insert(0, Node("Squeeze", [outer, name], [inner], opset=_OPSET))
             else:

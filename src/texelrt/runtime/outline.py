@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from texelrt.graph.model import Graph, Node
-from texelrt.host.nodes import node_reads
+from texelrt.graph.order import needed_nodes, node_reads
 from texelrt.runtime.context import Context
 from texelrt.runtime.feeds import Pattern
 
@@ -40,7 +40,7 @@ class Outline:
         self.constants = {name: x for name, x in graph.constants.items() if name not in fed}
         self.constant_nodes: dict[str, Node] = {}
         self.nodes: list[Node] = []
-        for node in _needed(graph, outputs):
+        for node in needed_nodes(graph, outputs):
             fixed = all(map(self.is_constant, node_reads(node)))
             if fixed and self.is_pure(node):
                 self.constant_nodes.update((name, node) for name in node.outputs if name)
@@ -96,12 +96,3 @@ class Outline:
 
     def value(self, name: str, values: Mapping[str, Any]) -> Any:
         return values[name] if name in values else self.constant_on_host(name)
-
-
-def _needed(graph: Graph, outputs: Sequence[str]) -> list[Node]:
-    wanted, nodes = set(outputs), []
-    for node in reversed(graph.nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(node_reads(node))
-            nodes.append(node)
-    return nodes[::-1]

@@ -9,7 +9,8 @@ import numpy as np
 
 from texelrt.errors import TexelError
 from texelrt.graph.model import Graph, Node
-from texelrt.host.nodes import node_reads, on_host
+from texelrt.graph.order import node_reads
+from texelrt.host.nodes import on_host
 from texelrt.plan.flat import Reported
 from texelrt.plan.status import NotAnAppend, Overflow
 from texelrt.runtime.context import Context

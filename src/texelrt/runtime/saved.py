@@ -21,9 +21,9 @@ from texelrt.plan.flat import FlatPlan, Launch, Slot
 from texelrt.plan.memory import aligned
 from texelrt.primitives.types import Array
 from texelrt.runtime.feeds import Feeds
+from texelrt.runtime.identity import GraphContents, bytes_of
 from texelrt.runtime.outline import Outline
 from texelrt.runtime.stage import SavedStage, Stage
-from texelrt.runtime.weights import Weights, bytes_of
 from texelrt.shader.saved import SavedShader, save
 from texelrt.sizes.table import Guard, Table, Tabulator
 
@@ -35,7 +35,7 @@ _STORAGES = {"linear": Linear, "texture": texels.Texels, "image": images.Texels}
 
 class SavedPlans:
     def __init__(self, cache: DiskCache, graph: Graph, opsets: Mapping[str, int]) -> None:
-        self._cache, self._weights = cache, Weights((graph, opsets))
+        self._cache, self._weights = cache, GraphContents((graph, opsets))
         small = self._weights.bytes <= _MOST_HASHED_BYTES
         self._model = small and f"{code_digest()} {self._weights.digest()}"
 

@@ -13,10 +13,9 @@ import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import UnsupportedError
 from texelrt.graph.convert import has_function
 from texelrt.graph.model import Graph, Node
-from texelrt.graph.order import subgraphs
+from texelrt.graph.order import node_reads, subgraphs
 from texelrt.graph.ports import element_dtype
-from texelrt.graph.schemas import find_schema
-from texelrt.host.nodes import node_reads
+from texelrt.graph.schemas import TYPE_ATTRIBUTES, find_schema
 from texelrt.ops.table import OPS
 from texelrt.primitives.types import DType, has_gpu_form
 from texelrt.runtime.context import Context
@@ -24,7 +23,6 @@ from texelrt.runtime.outline import is_control
 
 _MOST_NAMED = 3  # nodes of one op
 _CONTAINERS = {"seq(": "sequences", "map(": "maps", "optional(": "optional values"}
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _PASSING = frozenset(
     """ArgMax Cast Concat Flatten Gather Identity Reshape Shape Slice Split Squeeze Transpose
     Unsqueeze""".split()  # noqa: SIM905
@@ -142,7 +140,7 @@ def _named_type(node: Node) -> DType | None:
     if isinstance(value, np.ndarray):
         dtype: DType = value.dtype
         return dtype
-    code = next((node.attributes[key] for key in _TYPE_ATTRIBUTES if key in node.attributes), 0)
+    code = next((node.attributes[key] for key in TYPE_ATTRIBUTES if key in node.attributes), 0)
     known = isinstance(code, int) and code in onnx.helper.get_all_tensor_dtypes()
     return element_dtype(code, node.label) if known else None
 

@@ -12,7 +12,8 @@ import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import UnsupportedError
 from texelrt.graph.convert import function_graph
 from texelrt.graph.model import Graph, Node
-from texelrt.host.nodes import blaming, node_reads, type_proto
+from texelrt.graph.order import node_reads
+from texelrt.host.nodes import blaming, type_proto
 from texelrt.ops.checks import check_types
 from texelrt.ops.table import OPS, Call
 from texelrt.primitives.tensor import Primitive, Tensor, constant

@@ -15,7 +15,7 @@ from onnx import defs, helper
 import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import InputError
 from texelrt.flags import suggest
-from texelrt.graph.schemas import find_schema
+from texelrt.graph.schemas import TYPE_ATTRIBUTES, find_schema
 from texelrt.ops.table import OPS, PRIVATE
 from texelrt.primitives.types import Array, DType
 from texelrt.tensors.dispatch import ints, op
@@ -23,7 +23,6 @@ from texelrt.tensors.held import Held, host_array
 from texelrt.tensors.integers import TracedInt, is_integer
 from texelrt.tensors.operators import Operator, standard
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z][A-Z])(?=[A-Z][a-z])")
 _REDUCERS = ("Sum", "Mean", "Max", "Min")  # by their names only
 _KEYWORDS = ("and", "or", "not")
@@ -194,7 +193,7 @@ def _operand(value: Any, dtype: DType | None, allowed: set[DType], what: str) ->
 
 
 def _attribute(name: str, value: Any) -> Any:
-    if name in _TYPE_ATTRIBUTES and not isinstance(value, int):
+    if name in TYPE_ATTRIBUTES and not isinstance(value, int):
         try:
             return helper.np_dtype_to_tensor_dtype(np.dtype(value))
         except (TypeError, ValueError):

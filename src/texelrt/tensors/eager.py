@@ -153,5 +153,5 @@ def _graph(
 ) -> Graph:
     """Its inputs have no shapes, so plans serve all."""
     results = [f"y{at}" for at in range(outputs)]
-    fed, made = ([Port(n, "", None, None) for n in names if n] for names in (inputs, results))
+    fed, made = ([Port(n) for n in names if n] for names in (inputs, results))
     return Graph([checked_node(operator, inputs, attributes, results)], fed, made, {})

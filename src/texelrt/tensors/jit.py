@@ -19,6 +19,7 @@ from texelrt.errors import InputError, OptionError, TexelError
 from texelrt.graph.model import Graph, Port
 from texelrt.graph.rewrite import rewrite
 from texelrt.runtime.program import Watch
+from texelrt.runtime.results import owned
 from texelrt.runtime.session import Runner, chosen_device, is_half
 from texelrt.sizes.size import Dim
 from texelrt.tensors import dispatch, trees
@@ -29,7 +30,7 @@ from texelrt.tensors.operators import OPSET
 from texelrt.tensors.state_use import StateUse
 from texelrt.tensors.stateful import Stateful, lock_of
 from texelrt.tensors.tensor import Tensor
-from texelrt.tensors.trace import Trace, Weights, current
+from texelrt.tensors.trace import Captured, Trace, current
 
 _MOST_TRACES = 16  # of one function
 _LARGEST_INT = 2**31 - 2
@@ -86,7 +87,7 @@ def _is_array(leaf: Any) -> bool:
 class Variant:
     """One trace of a function, which serves the calls whose sizes meet its guards."""
 
-    def __init__(self, function: Callable[..., Any], call: Arguments, weights: Weights) -> None:
+    def __init__(self, function: Callable[..., Any], call: Arguments, weights: Captured) -> None:
         trace = Trace(weights)
         token = current.set(trace)
         try:
@@ -191,7 +192,7 @@ class Jitted:
         self._runner: Runner | None = None
         self._variants: dict[Hashable, list[Variant]] = {}
         self._kept: list[tuple[Hashable, Variant]] = []  # the oldest is first
-        self._weights, self._lock, self._closed = Weights(), threading.RLock(), False
+        self._weights, self._lock, self._closed = Captured(), threading.RLock(), False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.get():  # it becomes a part of the function that calls it
@@ -244,14 +245,9 @@ class Jitted:
         with self._lock:
             call, variant, values = self._prepare(args, kwargs)
             results = self._run(call, variant, values, on_device) if variant.outputs else []
-        # A result on the host may be a weight, an argument or another result.
-        borrowed = set(map(id, call.feeds))
-        for at, result in enumerate(results):
-            if isinstance(result, np.ndarray):
-                if result.base is not None or not result.flags.writeable or id(result) in borrowed:
-                    result = result.copy()
-                borrowed.add(id(result))
-            results[at] = wrap(result, self._place) if on_device else result
+        results = owned(results, set(map(id, call.feeds)))
+        if on_device:
+            results = [wrap(result, self._place) for result in results]
         return variant.result(results, call.sizes)
 
     def _run(

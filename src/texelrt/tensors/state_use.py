@@ -23,7 +23,7 @@ class StateUse:
         trace.finish_writes()
         used = sorted(trace.states.values(), key=lambda use: use[1] == use[2])
         self.ports = [Port(first, "", state.dtype, state.shape) for state, first, _ in used]
-        written = [Port(last, "", None, None) for _, first, last in used if first != last]
+        written = [Port(last) for _, first, last in used if first != last]
         trace.graph.outputs += written
         self._names, self._written = [port.name for port in self.ports], len(written)
         self._in_place = trace.in_place

@@ -56,7 +56,7 @@ def escaped() -> InputError:
     )
 
 
-class Weights:
+class Captured:
     """The arrays that a function closes over. All its traces get the same ones."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class Weights:
 class Trace:
     """One call of a function. The guards of `scope` say which other calls its graph serves."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Captured) -> None:
         self.graph, self.scope = Graph([], [], [], {}), Scope()
         self.shapes, self.weights = Shapes(), weights
         self.fed: dict[str, Kind] = {}
@@ -175,7 +175,7 @@ class Trace:
 
     def output(self, operand: Held | Array) -> str:
         name = self._node("Identity", self.value(operand)[0])
-        self.graph.outputs.append(Port(name, "", None, None))
+        self.graph.outputs.append(Port(name))
         return name
 
     def _name_of(self, number: TracedInt | int) -> str:

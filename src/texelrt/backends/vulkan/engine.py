@@ -41,10 +41,8 @@ class VulkanEngine:
             return Arena(partial(allocate, purpose=purpose), block_bytes)
 
         self._weights = Weights(allocate, queue.copy, capabilities.binding_bytes)
-        pool, inputs = (
-            Pool(allocate, block_bytes),
-            arena("direct" if gpu.maps_device_memory else "device"),
-        )
+        pool = Pool(allocate, block_bytes)
+        inputs = arena("direct" if gpu.maps_device_memory else "device")
         staging = inputs if gpu.maps_device_memory else arena("staging")
         arenas = Arenas(pool, arena("device"), inputs, staging, arena("readback"))
         images = Arena(partial(ImageMemory, gpu, stats), block_bytes)

@@ -36,7 +36,7 @@ class _Describer(pickle.Pickler):
         return (list, ((value.str, value.name),)) if isinstance(value, np.dtype) else NotImplemented
 
 
-class Weights:
+class GraphContents:
     """The arrays in a graph, in an order that every process finds."""
 
     def __init__(self, graph: object) -> None:
