@@ -115,7 +115,7 @@ def _seed_normed(network: nn.Module) -> None:
             parameter.uniform_(0.8, 1.2)
         elif "weight_ih" in name:
             # An LSTM's gates must open and shut, or its outputs are all near zero.
-            parameter.normal_(0, 3 * parameter.shape[1] ** -0.5)
+            parameter.normal_(0, 6 * parameter.shape[1] ** -0.5)
         elif "embedding" in name or "class_token" in name:
             parameter.normal_(0, 1.0 if "word" in name else 0.3)
         else:
