@@ -66,7 +66,9 @@ def test_the_demo_searches_the_sentences_that_are_typed(site):
                 "(text) => { sentences.value = text; query.value = 'food'; query.oninput(); }", mine
             )
             browser.until("results.children.length === 3")
-            assert browser.call("() => results.firstChild.innerText").startswith(mine.split("\n")[1])
+            assert browser.call("() => results.firstChild.innerText").startswith(
+                mine.split("\n")[1]
+            )
         finally:
             server.terminate()
     assert server.returncode == 0

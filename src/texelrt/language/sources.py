@@ -43,13 +43,23 @@ def _download_folder(address: str) -> Path:
         raise ModelError(f"{error}; for a GGUF file, write {address}/FILE.gguf") from None
     families.find(read_settings(folder).get("model_type"))
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):  # type: ignore[misc]
+        """These files are small, and a bar would show even when all of them are cached."""
+
+        def __init__(self, *given: object, **options: object) -> None:
+            super().__init__(*given, **options | {"disable": True})
 
     owner, name, *inside = address.removeprefix(HUB).split("/")
     repository, _, revision = name.partition("@")
     patterns = ["/".join([*inside, file]) for file in SMALL_FILES]
     try:
         snapshot_download(
-            f"{owner}/{repository}", revision=revision or None, allow_patterns=patterns
+            f"{owner}/{repository}",
+            revision=revision or None,
+            allow_patterns=patterns,
+            tqdm_class=NoBar,
         )
     except Exception as error:  # the hub's errors and its HTTP client's have no common base
         raise ModelError(f"cannot download {address!r}: {' '.join(str(error).split())}") from error
