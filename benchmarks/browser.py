@@ -7,6 +7,7 @@ import select
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -137,6 +138,22 @@ class Browser:
     def until(self, condition: str) -> None:
         pause = "await new Promise((resolve) => setTimeout(resolve, 20))"
         self.call(f"async () => {{ while (!(await ({condition}))) {pause}; }}")
+
+    def cpu_seconds(self) -> float:
+        """Of all its processes so far. Unlike the clock's time, other programs add little to it."""
+        session, self._session = self._session, {}  # which addresses the browser, not its page
+        try:
+            return sum(x["cpuTime"] for x in self.send("SystemInfo.getProcessInfo")["processInfo"])
+        finally:
+            self._session = session
+
+    def wait_until_idle(self) -> None:
+        """A new browser is busy with its profile for a second or two."""
+        for _ in range(20):
+            before = self.cpu_seconds()
+            time.sleep(0.5)
+            if self.cpu_seconds() - before < 0.03:
+                return
 
     def close(self) -> None:
         try:

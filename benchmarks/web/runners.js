@@ -68,17 +68,17 @@ async function network(tf, name, layers) {
   };
 }
 
-export async function measure(runner, options, feeds, seconds) {
-  const start = performance.now();
+/** Loads a runner, and gives its first result. `again` then runs it once more. */
+export async function start(runner, options, feeds) {
+  const begin = performance.now();
   const run = await runner(...options);
   const output = await run(feeds);
-  const first = performance.now() - start;
-  const times = [];
-  for (let total = 0; times.length < 5 || total < 1000 * seconds; total += times.at(-1)) {
+  const time = performance.now() - begin;
+  const files = performance.getEntriesByType("resource").filter((x) => x.startTime >= begin);
+  globalThis.again = async () => {
     const before = performance.now();
     await run(feeds);
-    times.push(performance.now() - before);
-  }
-  const files = performance.getEntriesByType("resource").filter((x) => x.startTime >= start);
-  return { output, first, times, files: files.map((file) => new URL(file.name).pathname) };
+    return performance.now() - before;
+  };
+  return { output, time, files: files.map((file) => new URL(file.name).pathname) };
 }
