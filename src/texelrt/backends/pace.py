@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from time import perf_counter
 
+from texelrt.backends.order import Order
 from texelrt.kernels.kernel import Capabilities
 from texelrt.plan import work
 from texelrt.plan.flat import FlatPlan
 
 SUBMIT_SECONDS = 0.25
+_MOST_DISPATCHES = 2**15  # in a submit, until a loop's speed is known
 
 
 class Pace:
@@ -17,6 +21,7 @@ class Pace:
 
     def __init__(self, plan: FlatPlan, capabilities: Capabilities) -> None:
         self.is_long = False  # whether a run of this shape should go through `parts`
+        self.order = Order(plan)
         self._least = work.dispatch_budget(capabilities) // (1 if capabilities.emulated else 16)
         self._budget = float(self._least)
         costs = [step.work for step in plan.steps]
@@ -26,18 +31,18 @@ class Pace:
         self._costs: list[int] = []
 
     def resize(self, symbols: Sequence[int]) -> None:
-        self._costs = list(map(self._distinct(symbols).__getitem__, self._positions))
-        self.is_long = sum(self._costs) > self._least
+        costs = list(map(self._distinct(symbols).__getitem__, self._positions))
+        if self.order.loops:
+            self.order.resize(symbols)
+            costs = [cost + self._least // _MOST_DISPATCHES for cost in costs]
+            costs = list(map(costs.__getitem__, self.order.steps))
+        self._costs, self.is_long = costs, sum(costs) > self._least
 
     def parts(self) -> Iterator[range]:
-        """The steps of each submit. The caller runs them, and waits, before it asks again."""
-        costs, start, began = self._costs, 0, perf_counter()
-        done = 0
-        while start < len(costs):
-            stop, load = len(costs), sum(costs[start:])
-            while load > self._budget and stop > start + 1:
-                stop -= 1
-                load -= costs[stop]
+        """The places in `order.steps` of each submit, for which the caller waits."""
+        totals, start, began = [0, *accumulate(self._costs)], 0, perf_counter()
+        while start < len(self._costs):
+            stop = max(start + 1, bisect(totals, totals[start] + self._budget) - 1)
             yield range(start, stop)
-            start, done = stop, done + load
-            self._budget = max(self._least, done * SUBMIT_SECONDS / (perf_counter() - began))
+            speed, start = totals[stop] / (perf_counter() - began), stop
+            self._budget = max(self._least, speed * SUBMIT_SECONDS)

@@ -13,11 +13,12 @@ from texelrt.ops.checks import check_types
 from texelrt.ops.table import OPS, Call
 from texelrt.primitives import types
 from texelrt.primitives.evaluate import evaluate
+from texelrt.primitives.loops import Body
 from texelrt.primitives.tensor import Contraction, Known, Map, Tensor, constant
 from texelrt.primitives.types import Array
 from texelrt.primitives.walk import ancestors, nodes, substitute
 from texelrt.sizes.index import Index, Var
-from texelrt.sizes.size import product
+from texelrt.sizes.size import Dim, product
 
 _MOST_TERMS = 2**22  # in memory at once
 
@@ -40,6 +41,9 @@ class Interpreter:
 
     def contents(self, tensor: Tensor, from_data: bool) -> Array:
         return _arrays([tensor])[0]
+
+    def repeat(self, turns: Dim, first: Tensor, row_size: Dim, body: Body) -> None:
+        return None
 
     def draw(self, seeded: Node | None) -> tuple[Tensor, int]:
         raise UnsupportedError("it draws random numbers")

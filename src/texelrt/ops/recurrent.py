@@ -1,8 +1,9 @@
 """RNN, GRU and LSTM.
 
 The inputs' share of every gate is one product. The steps are then written out: all of them if they
-are few, and else a block that a Loop repeats, so that one plan serves every length. Both
-directions and every sequence take all steps; the results are picked from the states afterwards.
+are few, and else a block that is repeated, so that one plan serves every length. The plan itself
+repeats it where it can, and else a Loop does. Both directions and every sequence take all steps;
+the results are picked from the states afterwards.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ from texelrt.primitives.types import FLOAT32, INT32
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div, hint
 
-_BLOCK = 32  # steps in one submit
+_BLOCK = 32  # steps in one submit of a Loop, and the most that are written out
+_TURN = 8  # steps in one turn of a loop inside a plan
 _PART = "\0part"  # the attribute of a node that does one part of the work
 
 
@@ -50,12 +52,20 @@ def recurrent(call: Call, *inputs: Tensor) -> Sequence[Tensor]:
         return part(call, *inputs)
     given = _checked(call, inputs)
     count = given.x.shape[0]
-    is_short = count <= 1 or (isinstance(count, int) and count <= _BLOCK)
-    if not is_short and any(x and x.array is None for x in inputs):  # constants need no Loop
+    _, first, drive = _begin(call, *inputs)
+    weights = given.r, given.bias, given.peepholes
+    is_short = count <= _BLOCK if isinstance(count, int) else count <= 1
+    if is_short or all(x is None or x.array is not None for x in inputs):  # constants need no loop
+        states = _steps(call, first, drive, *weights)
+        return _results(call, given, compose.concat(states or [first], 0), lambda step: [step])
+
+    def turn(number: Expr, state: Tensor) -> tuple[Tensor, Tensor]:
+        return _block_of(_TURN, call, number, state, drive, *weights)
+
+    rows = call.tracing.repeat(ceil_div(count, _TURN), first, _TURN * first.size, turn)
+    if rows is None:
         raise Repeats("it has many steps")
-    _, state, drive = _begin(call, *inputs)
-    states = _steps(call, state, drive, given.r, given.bias, given.peepholes)
-    return _results(call, given, compose.concat(states or [state], 0), lambda step: [step])
+    return _results(call, given, rows, lambda step: [step // _TURN, step % _TURN])
 
 
 def _checked(call: Call, inputs: Sequence[Tensor]) -> _Inputs:
@@ -160,14 +170,20 @@ def _row(x: Tensor, row: int) -> Tensor:
     return tensor(x.shape[1:], x.dtype, lambda *at: x[[ex.lookup(number, x.shape[0]), *at]])
 
 
-def _block(
-    call: Call, number: Tensor, state: Tensor, drive: Tensor, *weights: Tensor | None
-) -> list[Tensor]:
-    def element(step: Index, *at: Index) -> Expr:
-        return drive[[ex.lookup(number[()].cast("i32") * _BLOCK + step, drive.shape[0]), *at]]
+def _block(call: Call, number: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+    return _block_of(_BLOCK, call, number[()].cast("i32"), *inputs)
 
-    states = _steps(call, state, tensor((_BLOCK, *drive.shape[1:]), FLOAT32, element), *weights)
-    return [states[-1], compose.concat(states, 0)]
+
+def _block_of(
+    count: int, call: Call, number: Expr, state: Tensor, drive: Tensor, *weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The last state and all the states. Steps past the end take the last input again."""
+
+    def element(step: Index, *at: Index) -> Expr:
+        return drive[[ex.lookup(number * count + step, drive.shape[0]), *at]]
+
+    states = _steps(call, state, tensor((count, *drive.shape[1:]), FLOAT32, element), *weights)
+    return states[-1], compose.concat(states, 0)
 
 
 def _end(call: Call, states: Tensor, *inputs: Tensor) -> list[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from texelrt.errors import ModelError
 from texelrt.graph.model import Graph, Node
+from texelrt.primitives.loops import Body
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
 from texelrt.sizes.size import Dim, Size, fits
@@ -46,6 +47,9 @@ class Tracing(Protocol):
     memo: dict[Any, Any]  # for tensors that several nodes of a stage would each make alike
 
     def contents(self, tensor: Tensor, from_data: bool) -> Array: ...
+
+    def repeat(self, turns: Dim, first: Tensor, row_size: Dim, body: Body) -> Tensor | None:
+        """The rows of a loop inside the plan, or None if this back end's plans cannot hold it."""
 
     def draw(self, seeded: Node | None) -> tuple[Tensor, int]: ...
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from texelrt.errors import TexelError
@@ -41,6 +42,7 @@ class Launch:
     grid: tuple[int, ...]
     work: int  # a rough cost, in operations
     errors: Sequence[str]  # the message for each value of the status word, from 1
+    turns: int | None = None  # of the loop that it is in. Other steps lie between two loops.
 
     @property
     def slots(self) -> list[Slot]:
@@ -61,6 +63,16 @@ class FlatPlan:
     def slots(self) -> list[Slot]:
         used = (slot for step in self.steps for slot in (*step.slots, step.out))
         return list(dict.fromkeys([*self.inputs, *self.constants, *used, *self.outputs]))
+
+    @property
+    def spans(self) -> list[tuple[range, int]]:
+        """The steps of each loop and those between, with how many times they run."""
+        spans, start = [], 0
+        for turns, steps in groupby(step.turns for step in self.steps):
+            stop = start + len(list(steps))
+            spans.append((range(start, stop), self.one if turns is None else turns))
+            start = stop
+        return spans
 
 
 class Reported(TexelError):

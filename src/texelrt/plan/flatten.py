@@ -28,11 +28,12 @@ def flatten(plan: Plan) -> FlatPlan:
             row.each(step.program.grid),
             row(work.work(step.kernel)),
             tuple(step.program.errors),
+            row(step.turns) if step.loop else None,
         )
         for step in plan.steps
     ]
-    kernels = dict.fromkeys(step.kernel for step in plan.steps)
-    stored = sum(kernel.size * (kernel.out.storage.bits // 8) for kernel in kernels)
+    kernels = {step.kernel: step.turns for step in plan.steps}
+    stored = sum(turns * k.size * (k.out.storage.bits // 8) for k, turns in kernels.items())
     inputs, constants, outputs = (
         [slots[tensor] for tensor in group] for group in (plan.inputs, plan.constants, plan.outputs)
     )
@@ -47,7 +48,7 @@ def _slot(tensor: Tensor, row: Tabulator) -> Slot:
         axes_in_memory(tensor),
         row(tensor.storage.bytes(tensor)),
         row.each(_edges(tensor)),
-        tensor.source.name if isinstance(tensor.source, Fed) else None,
+        tensor.source.name if type(tensor.source) is Fed else None,
         tensor.array,
     )
 

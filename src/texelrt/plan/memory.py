@@ -56,15 +56,28 @@ def side_by_side(sizes: Iterable[int], block_bytes: int) -> list[Place]:
     return places
 
 
+def _uses(plan: FlatPlan) -> list[list[Slot]]:
+    """For each step. What a loop shares with other steps is in use all through it."""
+    uses = [step.slots for step in plan.steps]
+    for steps, turns in plan.spans:
+        if turns != plan.one:
+            outside = {x for tensors in uses[: steps.start] + uses[steps.stop :] for x in tensors}
+            shared = [x for at in steps for x in uses[at] if x in outside]
+            uses[steps[0]] += shared
+            uses[steps[-1]] += shared
+    return uses
+
+
 def alive_with(plan: FlatPlan) -> dict[Slot, list[Slot]]:
     """For each computed tensor, the others that are alive at some time that it is."""
-    last_use = {tensor: at for at, step in enumerate(plan.steps) for tensor in step.slots}
+    uses = _uses(plan)
+    last_use = {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}
     last_use |= dict.fromkeys(plan.outputs, len(plan.steps))
     found: dict[Slot, list[Slot]] = {}
     alive: list[Slot] = []
-    for at, step in enumerate(plan.steps):
+    for at, tensors in enumerate(uses):
         alive = [tensor for tensor in alive if last_use[tensor] >= at]
-        for tensor in step.slots:
+        for tensor in tensors:
             if tensor.computed and tensor not in found:
                 found[tensor] = list(alive)
                 for other in alive:
@@ -108,13 +121,15 @@ def barriers(plan: FlatPlan, places: Mapping[Slot, Place]) -> list[bool]:
     places = dict(places)
     for tensor in plan.inputs:
         places[tensor] = blocks.setdefault(tensor.name, Place(_FED + len(blocks), 0, 1))
-    for step in plan.steps:
+    starts = {steps.start for steps, turns in plan.spans if turns != plan.one}
+    for at, step in enumerate(plan.steps):
         bound = zip(step.bound, step.shader.bindings, strict=True)
         mine = [
             (places[t], memory.writable) for t, memory in bound if t is not None and t in places
         ]
         waits.append(
             len(written) > 64  # keeps this search linear
+            or at in starts  # of a turn, which follows the last one
             or any(
                 place.overlaps(other)
                 for place, writes in mine

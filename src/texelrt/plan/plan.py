@@ -13,10 +13,12 @@ from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import Folder
 from texelrt.plan.images import ImageTarget
 from texelrt.plan.layout import lay_out
+from texelrt.plan.loops import in_order
 from texelrt.plan.pieces import Cuts
 from texelrt.plan.precision import Precision, assign
 from texelrt.plan.saved import Recipe, SavedPrograms
 from texelrt.plan.updates import Updates, write_in_place
+from texelrt.primitives.loops import Loop
 from texelrt.primitives.tensor import Attention, Fed, Known, Tensor
 from texelrt.sizes.size import Dim, Scope
 
@@ -25,6 +27,7 @@ from texelrt.sizes.size import Dim, Scope
 class Step:
     program: Dispatch
     kernel: Kernel
+    loop: Loop | None = None  # that repeats it
 
     @property
     def nodes(self) -> list[str]:
@@ -37,8 +40,12 @@ class Step:
         return [tensor for tensor in self.program.tensors if tensor is not None]
 
     @property
+    def turns(self) -> Dim:
+        return self.loop.turns if self.loop else 1
+
+    @property
     def flops(self) -> Dim:
-        return work.flops(self.kernel)
+        return self.turns * work.flops(self.kernel)
 
 
 @dataclass(eq=False)
@@ -71,9 +78,12 @@ def make_plan(
     kernels = write_in_place(kernels, updates, target)
     if isinstance(target, ImageTarget):
         kernels = target.with_images(kernels, set(outputs))
-    steps = _steps(kernels, scope, target, cache if isinstance(target, ComputeTarget) else None)
+    loops = in_order(kernels, updates.loops)
+    steps = _steps([*loops], scope, target, cache if isinstance(target, ComputeTarget) else None)
+    for step in steps:
+        step.loop = loops[step.kernel]
     tensors = dict.fromkeys(tensor for step in steps for tensor in step.tensors)
-    inputs = [tensor for tensor in tensors if isinstance(tensor.source, Fed)]
+    inputs = [tensor for tensor in tensors if type(tensor.source) is Fed]
     constants = [tensor for tensor in tensors if isinstance(tensor.source, Known)]
     return Plan(scope, steps, inputs, constants, outputs, cuts)
 

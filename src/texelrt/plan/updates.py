@@ -16,6 +16,7 @@ from texelrt.kernels.storage import Linear
 from texelrt.plan.images import ImageTarget
 from texelrt.primitives import types
 from texelrt.primitives.compose import elementwise
+from texelrt.primitives.loops import Loop
 from texelrt.primitives.tensor import Fed, Map, Tensor, Update, renumber, tensor
 from texelrt.primitives.walk import ancestors, reads
 from texelrt.sizes.index import Index, Var
@@ -24,9 +25,9 @@ from texelrt.sizes.size import Dim, guard_multiple, hint
 
 @dataclass(frozen=True, eq=False)
 class Write:
-    before: Tensor
+    before: Tensor | None  # if anything could read it too late
     after: Tensor
-    starts: tuple[Dim, ...]
+    starts: tuple[Dim | Index, ...]
     # Whether it goes where `before` holds nothing yet, so that reading that stays right.
     appends: bool = False
 
@@ -35,6 +36,7 @@ class Write:
 class Updates:
     writes: dict[Tensor, Write] = field(default_factory=dict)  # by the tensor that is written
     checks: dict[Tensor, None] = field(default_factory=dict)  # computed only to see if they fail
+    loops: list[Loop] = field(default_factory=list)  # whose assignments are among the writes
     repeatable: bool = True  # whether a second run would give what the first did
 
     @property
@@ -109,7 +111,7 @@ def _append(updates: Updates, result: Tensor, update: Update, target: Target) ->
 
 def overwritten(ordered: Iterable[Tensor], updates: Updates) -> dict[Tensor, Tensor]:
     """For each view of memory that a write changes, the tensor that is written."""
-    found = {write.before: written for written, write in updates.writes.items()}
+    found = {write.before: written for written, write in updates.writes.items() if write.before}
     for each in ordered if found else ():
         if isinstance(each.source, Map):
             for source in filter(found.__contains__, reads(each.source.exprs)):

@@ -10,6 +10,7 @@ import numpy as np
 from texelrt.backends.base import Executable
 from texelrt.errors import UnsupportedError
 from texelrt.ops.control import Repeats
+from texelrt.plan import loops
 from texelrt.plan.flat import FlatPlan
 from texelrt.plan.plan import Plan
 from texelrt.plan.updates import Updates, plan_updates, writes_in_place
@@ -93,7 +94,9 @@ class Stage:
             for u in appends.values()
             if u.base in roomy and tracer.values[roomy[u.base]].axis == u.axis
         ]
-        updates = plan_updates(dict.fromkeys(tensors.values()), target, room)
+        repeated = loops.needed(tracer.loops, tensors.values())
+        roots = dict.fromkeys([*tensors.values(), *loops.assigned(repeated)])
+        updates = plan_updates(roots, target, room)
         self.growths = [
             Growth(roomy[update.base], name)
             for name, update in appends.items()
@@ -105,6 +108,7 @@ class Stage:
         )
         writes = (write for write in updates.writes.values() if not write.appends)
         self._written = {w.after.source.name for w in writes if isinstance(w.after.source, Fed)}
+        loops.add_writes(updates, repeated)
         return updates
 
     def _needs_no_device(self, name: str, value: Any, scope: Scope) -> bool:

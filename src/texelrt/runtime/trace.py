@@ -16,13 +16,16 @@ from texelrt.graph.order import node_reads
 from texelrt.host.nodes import blaming, type_proto
 from texelrt.ops.checks import check_types
 from texelrt.ops.table import OPS, Call
+from texelrt.plan.loops import assigned
+from texelrt.plan.updates import writes_in_place
+from texelrt.primitives.loops import Body, Loop, loop
 from texelrt.primitives.tensor import Primitive, Tensor, constant
 from texelrt.primitives.types import Array
 from texelrt.primitives.walk import reads
 from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
 from texelrt.runtime.outline import DRAW, Outline
-from texelrt.sizes.size import Scope
+from texelrt.sizes.size import Dim, Scope
 
 
 class NeedsValues(Exception):
@@ -46,6 +49,7 @@ class Tracer:
         self.results: dict[str, Any] = {}
         self.memo: dict[Any, Any] = {}
         self.fed: dict[str, Tensor] = {}
+        self.loops: list[Loop] = []
         self._position = self._asked = 0
         self._draws: Counter[Node | None] = Counter()
         self._inlining: list[tuple[Graph, dict[str, Tensor | None]]] = []
@@ -137,7 +141,7 @@ class Tracer:
             outputs: Sequence[Tensor | None] = self.inline(body, inputs)
             _credit(outputs, call, since=max((x.serial for x in inputs if x), default=-1))
             return outputs
-        call = Call(node, entry.word, self)
+        call, loops = Call(node, entry.word, self), len(self.loops)
         with blaming(node):
             check_types(node, inputs)
             lowered = entry.lower(call, *inputs)
@@ -145,7 +149,7 @@ class Tracer:
         for at, name in enumerate(node.outputs):
             if name and (at >= len(outputs) or outputs[at] is None):
                 raise UnsupportedError(f"its output {at} has no GPU form")
-        _credit(outputs, call)
+        _credit([*outputs, *assigned(self.loops[loops:])], call)
         return outputs
 
     def inline(self, graph: Graph, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -169,6 +173,15 @@ class Tracer:
             if name in graph.constants:
                 return constant(graph.constants[name])
         return self.tensor(name)
+
+    def repeat(self, turns: Dim, first: Tensor, row_size: Dim, body: Body) -> Tensor | None:
+        engine = self.program.context.engine
+        if engine is None or not writes_in_place(engine.target):
+            return None
+        if turns * row_size * first.dtype.itemsize > engine.target.capabilities.binding_bytes:
+            return None
+        self.loops.append(loop(turns, first, body))
+        return self.loops[-1].rows
 
     def draw(self, seeded: Node | None) -> tuple[Tensor, int]:
         """The run's random state, and a stream. Nodes that have one seed draw the same numbers."""

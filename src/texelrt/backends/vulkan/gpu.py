@@ -281,7 +281,10 @@ class Queue:
     def run(self, commands: Sequence[Any]) -> None:
         """One submit, and the wait for it."""
         self.settle()
+        if len(commands) > len(self._commands):
+            self._commands = ffi.new("VkCommandBuffer[]", 2 * len(commands))
         self._commands[0 : len(commands)] = commands
+        self._submit.pCommandBuffers = self._commands
         self._submit.commandBufferCount = len(commands)
         self._stats.submits += 1
         result = DEVICE_LOST if self.gpu.lost else locks.holding(self.waiting, self._run)

@@ -26,6 +26,7 @@ from texelrt.plan.memory import ALIGNMENT
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _WARM_UP_SECONDS = 0.03
+_MOST_PIECES = 32  # for each loop, and for each run of steps between
 
 
 class Resources:
@@ -54,6 +55,12 @@ class _Recording:
         # Literal grids save a little in each dispatch, and most sessions see one shape.
         self.any_shape, self.one_shape = queue.allocate(), queue.allocate()
         self.symbols: Sequence[int] | None = None  # of that one shape; None if it serves all
+        # Of a plan with loops: commands by their first step, their number of turns and their grids.
+        self.pieces: dict[tuple[int, int, bytes], Any] = {}
+
+    def drop_pieces(self, queue: Queue) -> None:
+        while self.pieces:
+            queue.release([self.pieces.popitem()[1]])
 
 
 class Replay:
@@ -106,7 +113,7 @@ class Replay:
         stats.bytes_moved += placing.stage(feeds)
         submit = self._run_in_parts if self._pace.is_long else self._queue.run
         submit(self._commands(feeds, kept))
-        stats.dispatches += len(self._pipelines)
+        stats.dispatches += len(self._pace.order.steps)
         for buffer, size in self._incoherent:
             buffer.fetch(size)
         if status:
@@ -118,25 +125,47 @@ class Replay:
     ) -> list[Any]:
         recording, copies = self._recording, self._placing.copies(feeds, kept)
         literal = recording.symbols is None or recording.symbols == self._symbols
-        self._main = recording.one_shape if literal else recording.any_shape
+        if self._pace.order.loops:
+            self._main = self._pieces()
+        else:
+            self._main = [recording.one_shape if literal else recording.any_shape]
         for at, wanted in enumerate(copies):
             if wanted and wanted != self._copies[at]:
                 self._copies[at] = None
                 self._queue.record_copies(self._transfers[at], wanted)
                 self._copies[at] = wanted
         upload, download = self._transfers
-        return [upload] * bool(copies[0]) + [self._main] + [download] * bool(copies[1])
+        return [upload] * bool(copies[0]) + self._main + [download] * bool(copies[1])
+
+    def _pieces(self) -> list[Any]:
+        """A loop's turns go in powers of two, so that a new length seldom records anything."""
+        recording, spans, commands = self._recording, self._pace.order.spans, []
+        if len(recording.pieces) > _MOST_PIECES * len(spans):
+            recording.drop_pieces(self._queue)
+        had, numbers = len(recording.pieces), self._placing.numbers.parameters
+        for steps, turns in spans:
+            literal = self._plan.steps[steps.start].turns is not None
+            places = [self._parameters.grids[at] // 4 + n for at in steps for n in (0, 1)]
+            grids = numbers[places].tobytes() if literal else b""
+            for times in (1 << bit for bit in range(turns.bit_length()) if turns >> bit & 1):
+                if (key := (steps.start, times, grids)) not in recording.pieces:
+                    piece = self._queue.allocate()
+                    self._record(piece, part=list(steps) * times, literal=literal)
+                    recording.pieces[key] = piece
+                commands.append(recording.pieces[key])
+        self._shared.stats.recordings += 0 < had < len(recording.pieces)
+        return commands
 
     def _run_in_parts(self, commands: Sequence[Any]) -> None:
         """Parts are recorded as they go, which costs little beside so much work."""
-        count, at = len(self._pipelines), commands.index(self._main)
+        steps, at = self._pace.order.steps, commands.index(self._main[0])
         for part in self._pace.parts():
-            if len(part) == count:
+            if len(part) == len(steps):
                 self._queue.run(commands)
                 continue
-            self._record(self._part, part=part)
+            self._record(self._part, part=steps[part.start : part.stop])
             before = commands[:at] if part.start == 0 else []
-            after = commands[at + 1 :] if part.stop == count else []
+            after = commands[at + len(self._main) :] if part.stop == len(steps) else []
             self._queue.run([*before, self._part, *after])
 
     def _resize(self, symbols: Sequence[int]) -> None:
@@ -200,10 +229,12 @@ class Replay:
             self._recordings.append(_Recording(self._queue, self._pipelines))
         recording = self._recording = next(x for x in self._recordings if x not in used)
         recording.sets.write([self._bound(at, ranges) for at in range(len(self._pipelines))])
-        self._record(recording.one_shape, literal=True)
-        recording.symbols = None if all(self._grids) else self._symbols
-        if recording.symbols is not None:
-            self._record(recording.any_shape)
+        recording.drop_pieces(self._queue)
+        if not self._pace.order.loops:
+            self._record(recording.one_shape, literal=True)
+            recording.symbols = None if all(self._grids) else self._symbols
+            if recording.symbols is not None:
+                self._record(recording.any_shape)
         self._shared.stats.recordings += 1
         self._bindings.add(spots, recording)
 
@@ -222,7 +253,7 @@ class Replay:
         self,
         commands: Any,
         timestamps: Any = None,
-        part: range | None = None,
+        part: Sequence[int] | None = None,
         literal: bool = False,
     ) -> None:
         queue, waits, sets = self._queue, self._waits, self._recording.sets.sets
@@ -290,6 +321,7 @@ class Replay:
         while self._recordings:
             recording = self._recordings.pop()
             self._queue.release([recording.any_shape, recording.one_shape])
+            recording.drop_pieces(self._queue)
             recording.sets.destroy()
         self._images.destroy()
         for buffer in self._buffers:

@@ -78,7 +78,6 @@ class Passes:
         self._status = StatusWords(plan, self._gpu.adapter.limits.minStorageBufferOffsetAlignment)
         self._uniforms = shared.allocate(self._parameters.bytes + ALIGNMENT, "uniform")
         self._words = shared.allocate(max(1, len(self._status.clear)))
-        self._all = range(len(pipelines))
         self._bindings: Bindings[list[Any]] = Bindings(len(plan.steps))
         self._groups: list[Any] = []
         self._streak = 0  # of runs with this shape, from the host to the host
@@ -108,7 +107,7 @@ class Passes:
             prepare = partial(self._prepare, feeds, kept) if again else None
             self._gpu.run(commands, self._mapped, prepare)
             shared.stats.submits += 1
-        shared.stats.dispatches += len(self._pipelines)
+        shared.stats.dispatches += len(self._all)
         if self._status.clear:
             block, offset, _ = shared.arenas.readback.range(placing.outputs[-1])
             self._status.check(block.bytes.data[offset : offset + len(self._status.clear)])
@@ -126,6 +125,7 @@ class Passes:
         if not self._placing.resize(symbols):
             self._generation = -1
         self._pace.resize(symbols)
+        self._all = range(len(self._pace.order.steps))
         self._gpu.write(self._uniforms, self._placing.numbers.parameters)
         values = self._placing.numbers.parameters.tolist()
         self._grids = [values[at // 4 : at // 4 + 2] for at in self._parameters.grids]
@@ -166,8 +166,9 @@ class Passes:
             for tensor in step.bound
         ]
 
-    def _dispatches(self, part: slice) -> list[Dispatch]:
-        return list(zip(self._pipelines[part], self._groups[part], self._grids[part], strict=True))
+    def _dispatches(self, steps: Sequence[int]) -> list[Dispatch]:
+        each = list(zip(self._pipelines, self._groups, self._grids, strict=True))
+        return list(map(each.__getitem__, steps))
 
     def _prepare(self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None]) -> None:
         self._next = self._encode(feeds, kept, self._all)
@@ -189,14 +190,15 @@ class Passes:
                     lib.wgpuCommandEncoderClearBuffer(
                         encoder, self._words.handle, 0, self._words.size
                     )
-            _record_pass(encoder, self._dispatches(slice(part.start, part.stop)))
+            _record_pass(encoder, self._dispatches(self._pace.order.steps[part.start : part.stop]))
             if part.stop == self._all.stop:
                 record_copies(encoder, downloads)
 
         return self._gpu.encode(record)
 
     def profile(self, symbols: Sequence[int], feeds: Sequence[Data]) -> list[float]:
-        gpu, parts = self._gpu, [slice(at, at + _TIMED_STEPS) for at in self._all[::_TIMED_STEPS]]
+        gpu, steps = self._gpu, range(len(self._pipelines))
+        parts = [steps[at : at + _TIMED_STEPS] for at in steps[::_TIMED_STEPS]]
         if not gpu.adapter.has_timestamps:
             raise DeviceError("this device has no timestamps")
         self.run(symbols, feeds, [False] * len(self._plan.outputs))
