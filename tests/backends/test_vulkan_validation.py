@@ -11,6 +11,7 @@ from support.kernel_kinds import cases
 from support.small_models import convnet, encoder, sentences
 from support.spirv_tools import SPIRV_VAL, Checker
 
+from texelrt.backends import phases
 from texelrt.backends.vulkan.gpu import Queue, open_gpu
 from texelrt.shader import spirv
 from texelrt.shader.builder import Builder
@@ -51,6 +52,7 @@ def everything(options, cache_dir):
     double = parse("g (float[n, 4] x) => (float[n, 4] y) { y = Add (x, x) }")
     with open_session(double, **options) as session:
         gpu = open_gpu(session.device.index)
+    phases.LEAST_BYTES = 200  # so that the larger sentences take several submits
     for mapped in (gpu.maps_device_memory, False):
         gpu.maps_device_memory = mapped
         settings = {**options, "cache_dir": cache_dir}

@@ -18,8 +18,9 @@ from texelrt.primitives import types
 from texelrt.primitives.types import Array, DType
 
 _PIECE = 2**19  # elements that one thread packs at a time
-_SHARED_COPY_BYTES = 2**22
-_COPIERS = 3
+# Waking a thread takes as long as copying half a megabyte, and four of them fill the bus.
+_SHARED_COPY_BYTES = 2**21
+_MOST_COPIERS = min(4, os.cpu_count() or 1)
 
 
 def weight_key(tensor: Slot) -> Hashable:
@@ -62,9 +63,19 @@ def write_array(into: Array, array: Array, dtype: DType) -> None:
 
 def _copy_in_threads(into: Array, data: Array) -> None:
     """One core cannot fill the bus."""
-    step = aligned(-(-data.size // _COPIERS))
+    copiers = min(_MOST_COPIERS, 2 * data.size // _SHARED_COPY_BYTES)
+    step = aligned(-(-data.size // copiers))
     pieces = (slice(at, min(at + step, data.size)) for at in range(0, data.size, step))
-    workers.share(lambda piece: np.copyto(into[piece], data[piece]), pieces, _COPIERS)
+    workers.share(lambda piece: np.copyto(into[piece], data[piece]), pieces, copiers)
+
+
+def read_array(view: Array, dtype: DType) -> Array:
+    """A copy, as `dtype`, of a row-major array in a device's memory."""
+    if view.nbytes < _SHARED_COPY_BYTES or view.dtype != dtype:
+        return view.astype(dtype)
+    result = np.empty_like(view)
+    _copy_in_threads(*(array.reshape(-1).view(np.uint8) for array in (result, view)))
+    return result
 
 
 def write_weights(targets: Sequence[tuple[Array, Slot]]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from texelrt.backends.arrays import Spots
 from texelrt.backends.base import Data
-from texelrt.backends.buffers import Numbers, Parameters, write_array
+from texelrt.backends.buffers import Numbers, Parameters, read_array, write_array
 from texelrt.backends.faults import TENSOR_LOST
 from texelrt.backends.memory import Arena, Buffer, BufferArray, Pool, reserve_all
 from texelrt.errors import DeviceError
@@ -139,15 +139,18 @@ class Placing(Generic[Buffer]):
                 ranges[tensor] = buffer, offset, min(buffer.size - offset, self._binding_bytes)
         return ranges
 
-    def stage(self, feeds: Sequence[Data]) -> int:
-        """Writes the inputs that are on the host. Gives the bytes that the run will move."""
-        blocks, moved = self._arenas.staging.blocks, self.numbers.stored
-        for at in self.copied:
-            moved += self.numbers.sizes[self._size_of[at]]
+    def moved(self) -> int:
+        """The bytes that a run writes or copies."""
+        sizes, size_of = self.numbers.sizes, self._size_of
+        return self.numbers.stored + sum([sizes[size_of[at]] for at in self.copied])
+
+    def stage(self, feeds: Sequence[Data], chosen: Sequence[int] | None = None) -> None:
+        """Writes the inputs that are on the host, or only those at the `chosen` positions."""
+        blocks = self._arenas.staging.blocks
+        for at in self.copied if chosen is None else chosen:
             if at < len(feeds) and isinstance(feed := feeds[at], np.ndarray):
                 place = self._staged[at]
                 write_array(blocks[place.block].bytes[place.offset :], feed, feed.dtype)
-        return moved
 
     def copies(
         self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None]
@@ -172,4 +175,4 @@ class Placing(Generic[Buffer]):
         tensor, place = self._plan.outputs[at], self.outputs[len(self._plan.inputs) + at]
         data = self._arenas.readback.blocks[place.block].bytes
         view = np.ndarray(self.numbers.shapes[at], tensor.storage.dtype, data, place.offset)
-        return view.astype(tensor.dtype)
+        return read_array(view, tensor.dtype)

@@ -278,26 +278,38 @@ class Queue:
         self.record_copies(self._scratch, copies)
         self.run([self._scratch])
 
-    def run(self, commands: Sequence[Any]) -> None:
-        """One submit, and the wait for it."""
+    def run(self, commands: Sequence[Any], earlier: Iterable[Sequence[Any]] = ()) -> None:
+        """One submit, and the wait for it.
+
+        Each of `earlier` is submitted first, and the device works on it while the next is fetched.
+        """
         self.settle()
+        lost = self.gpu.lost
+        result = DEVICE_LOST if lost else locks.holding(self.waiting, self._run, commands, earlier)
+        if result < 0:
+            self.gpu.lost |= result == DEVICE_LOST
+            check(result, "running commands")
+
+    def _start(self, commands: Sequence[Any], fence: Any) -> int:
+        gpu = self.gpu
         if len(commands) > len(self._commands):
             self._commands = ffi.new("VkCommandBuffer[]", 2 * len(commands))
         self._commands[0 : len(commands)] = commands
         self._submit.pCommandBuffers = self._commands
         self._submit.commandBufferCount = len(commands)
         self._stats.submits += 1
-        result = DEVICE_LOST if self.gpu.lost else locks.holding(self.waiting, self._run)
-        if result < 0:
-            self.gpu.lost |= result == DEVICE_LOST
-            check(result, "running commands")
-
-    def _run(self) -> int:
-        gpu = self.gpu
         gpu.submitted.add(self)
         result: int = locks.holding(
-            gpu.queue_lock, lib.vkQueueSubmit, gpu.queue, 1, self._submit, self._fence[0]
+            gpu.queue_lock, lib.vkQueueSubmit, gpu.queue, 1, self._submit, fence
         )
+        return result
+
+    def _run(self, commands: Sequence[Any], earlier: Iterable[Sequence[Any]]) -> int:
+        gpu = self.gpu
+        for part in earlier:
+            if (result := self._start(part, NULL)) < 0:
+                return result
+        result = self._start(commands, self._fence[0])  # which comes after all earlier submits
         if result >= 0:
             self._poll()
             result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from texelrt.backends.base import Data, Stats
 from texelrt.backends.buffers import fixed_grid
 from texelrt.backends.memory import Arena, BufferArray
 from texelrt.backends.pace import Pace
+from texelrt.backends.phases import Phase, Phases
 from texelrt.backends.placing import Arenas, Placing
 from texelrt.backends.status import StatusWords
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
@@ -55,7 +56,8 @@ class _Recording:
         # Literal grids save a little in each dispatch, and most sessions see one shape.
         self.any_shape, self.one_shape = queue.allocate(), queue.allocate()
         self.symbols: Sequence[int] | None = None  # of that one shape; None if it serves all
-        # Of a plan with loops: commands by their first step, their number of turns and their grids.
+        self.phases: list[Phase] = []
+        # Of loops or phases: commands by their first step, their number of turns and their grids.
         self.pieces: dict[tuple[int, int, bytes], Any] = {}
 
     def drop_pieces(self, queue: Queue) -> None:
@@ -84,7 +86,7 @@ class Replay:
             plan, alive_with, weights, shared.arenas, capabilities.binding_bytes
         )
         self._parameters = self._placing.parameters
-        self._pace = Pace(plan, capabilities)
+        self._pace, self._phases = Pace(plan, capabilities), Phases(plan)
         self._grids = [fixed_grid(plan, step) for step in plan.steps]
         self._symbols: Sequence[int] | None = None
         self._generation = -1
@@ -110,9 +112,9 @@ class Replay:
         if status := self._status.clear:
             self._words[:] = status
             self._buffers[1].publish()
-        stats.bytes_moved += placing.stage(feeds)
-        submit = self._run_in_parts if self._pace.is_long else self._queue.run
-        submit(self._commands(feeds, kept))
+        stats.bytes_moved += placing.moved()
+        submit = self._run_in_parts if self._pace.is_long else self._run_whole
+        submit(self._commands(feeds, kept), feeds)
         stats.dispatches += len(self._pace.order.steps)
         for buffer, size in self._incoherent:
             buffer.fetch(size)
@@ -156,13 +158,42 @@ class Replay:
         self._shared.stats.recordings += 0 < had < len(recording.pieces)
         return commands
 
-    def _run_in_parts(self, commands: Sequence[Any]) -> None:
+    def _run_whole(self, commands: Sequence[Any], feeds: Sequence[Data]) -> None:
+        """Where shaders read what the host writes, they start before it has written it all."""
+        overlaps = self._gpu.maps_device_memory and not self._pace.order.loops
+        if not (overlaps and self._phases.are_worthwhile(feeds)):
+            self._placing.stage(feeds)
+            self._queue.run(commands)
+            return
+        phases = self._recording.phases = self._recording.phases or self._phases.cut(feeds)
+        at, submits = commands.index(self._main[0]), [[self._phase(x.steps)] for x in phases]
+        submits[0][:0] = commands[:at]
+
+        def earlier() -> Iterator[list[Any]]:
+            for phase, submit in zip(phases, submits, strict=True):
+                self._placing.stage(feeds, phase.inputs)
+                if phase is not phases[-1]:
+                    yield submit
+
+        self._queue.run([*submits[-1], *commands[at + 1 :]], earlier())
+
+    def _phase(self, steps: range) -> Any:
+        pieces, literal = self._recording.pieces, self._main[0] is self._recording.one_shape
+        if (key := (steps.start, 1, bytes([literal]))) not in pieces:
+            piece = self._queue.allocate()
+            self._record(piece, part=steps, literal=literal)
+            pieces[key] = piece
+        return pieces[key]
+
+    def _run_in_parts(self, commands: Sequence[Any], feeds: Sequence[Data]) -> None:
         """Parts are recorded as they go, which costs little beside so much work."""
         steps, at = self._pace.order.steps, commands.index(self._main[0])
         for part in self._pace.parts():
             if len(part) == len(steps):
-                self._queue.run(commands)
+                self._run_whole(commands, feeds)
                 continue
+            if part.start == 0:
+                self._placing.stage(feeds)
             self._record(self._part, part=steps[part.start : part.stop])
             before = commands[:at] if part.start == 0 else []
             after = commands[at + len(self._main) :] if part.stop == len(steps) else []
@@ -230,6 +261,7 @@ class Replay:
         recording = self._recording = next(x for x in self._recordings if x not in used)
         recording.sets.write([self._bound(at, ranges) for at in range(len(self._pipelines))])
         recording.drop_pieces(self._queue)
+        recording.phases = []
         if not self._pace.order.loops:
             self._record(recording.one_shape, literal=True)
             recording.symbols = None if all(self._grids) else self._symbols

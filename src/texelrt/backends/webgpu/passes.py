@@ -99,7 +99,8 @@ class Passes:
         if route != self._route or self._generation != shared.generation:
             self._reroute(route, [*feeds, *kept])
         self._gpu.settle(self._mapped)
-        shared.stats.bytes_moved += placing.stage(feeds)
+        placing.stage(feeds)
+        shared.stats.bytes_moved += placing.moved()
         # Commands that are ready are for a whole run, which the pace has already allowed.
         for part in self._pace.parts() if self._pace.is_long and not self._next else [self._all]:
             commands, self._next = self._next or self._encode(feeds, kept, part), None
