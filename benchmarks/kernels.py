@@ -16,7 +16,9 @@ from benchmarks.report import table
 from benchmarks.runners import has_cuda_driver
 from benchmarks.workloads import DTYPES, ERROR_LIMITS, Array, relative_error
 
-KERNELS = ("matmul", "copy", "add", "layer_norm", "softmax", "transpose")
+KERNELS: tuple[str, ...] = ("matmul", "copy", "add", "layer_norm", "softmax", "transpose")
+KERNELS += tuple(f"{form}-{size}" for form in ("attention", "causal") for size in (64, 128))
+TOKENS = 2048
 ROW_LENGTH = 1024
 SAMPLED_ROWS = 64
 REPEATS = 5
@@ -31,17 +33,22 @@ class Case:
     expected: Callable[[Array], Array]
     constants: dict[str, Array] = field(default_factory=dict)
     flops: int = 0
+    attributes: dict[str, int] = field(default_factory=dict)
 
     def model(self) -> bytes:
         element = helper.np_dtype_to_tensor_dtype(self.inputs["x"].dtype)
         graph = helper.make_graph(
-            [helper.make_node(self.op, [*self.inputs, *self.constants], ["output"])],
+            [
+                helper.make_node(
+                    self.op, [*self.inputs, *self.constants], ["output"], **self.attributes
+                )
+            ],
             self.op,
             [helper.make_tensor_value_info(n, element, x.shape) for n, x in self.inputs.items()],
-            [helper.make_tensor_value_info("output", element, [None, None])],
+            [helper.make_tensor_value_info("output", element, None)],
             [numpy_helper.from_array(value, name) for name, value in self.constants.items()],
         )
-        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
+        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)])
         return bytes(model.SerializeToString())
 
 
@@ -52,6 +59,9 @@ def make_case(kernel: str, precision: str, side: int, mebibytes: int) -> Case:
     def random(*shape: int) -> Array:
         return (4 * rng.random(shape, np.float32) - 2).astype(dtype, copy=False)
 
+    if "-" in kernel:
+        form, size = kernel.split("-")
+        return attention_case(precision, int(size), TOKENS, TOKENS, form == "causal")
     if kernel == "matmul":
         x, w = random(side, side), random(side, side)
         return Case("MatMul", {"x": x}, lambda r: _exact(x[r]) @ _exact(w), {"w": w}, 2 * side**3)
@@ -70,6 +80,28 @@ def make_case(kernel: str, precision: str, side: int, mebibytes: int) -> Case:
     if kernel == "softmax":
         return Case("Softmax", {"x": x}, lambda r: _softmax(x[r]))
     return Case("Transpose", {"x": x}, lambda r: x.T[r])
+
+
+def attention_case(precision: str, size: int, keys: int, queries: int, causal: bool) -> Case:
+    """Heads that are 4,096 wide together. The rows of the output are the queries of each head."""
+    rng, heads = np.random.default_rng(0), 4096 // size
+    q, k, v = (
+        rng.standard_normal((1, heads, length, size), np.float32).astype(DTYPES[precision])
+        for length in (queries, keys, keys)
+    )
+
+    def row(head: int, query: int) -> Array:
+        seen = slice(query + 1 if causal else keys)
+        scores = _exact(q[0, head, query : query + 1]) @ k[0, head, seen].T / np.sqrt(size)
+        return np.asarray(_softmax(scores)[0] @ v[0, head, seen])
+
+    return Case(
+        "Attention",
+        {"x": q, "k": k, "v": v},
+        lambda rows: np.array([row(*divmod(at, queries)) for at in rows]),
+        flops=4 * heads * queries * keys * size,
+        attributes={"is_causal": int(causal)},
+    )
 
 
 def _exact(x: Array) -> Array:
@@ -94,6 +126,7 @@ def profile(
     case = make_case(kernel, precision, side, mebibytes)
     run = Session(case.model(), precision, backend=backend)
     output = run(case.inputs)
+    output = output.reshape(-1, output.shape[-1])
     rows = np.linspace(0, len(output) - 1, SAMPLED_ROWS).astype(int)
     error = relative_error(output[rows], case.expected(rows))
     yield None
