@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from onnx import helper
-from support.gpu_tools import expected, floats, model_of, open_session, relative_error
+from support.gpu_tools import floats, model_of, open_session, relative_error, shaders_run
+from support.profiles import DEVICES, lowered, simulated
 
-from texelrt.kernels.attention import Blocking
 from texelrt.kernels.compute import ComputeTarget
+from texelrt.kernels.kernel import Probe
 from texelrt.kernels.products import Tiling
 from texelrt.kernels.sums import Split, Units
 
@@ -53,34 +54,45 @@ def test_a_product_with_ragged_edges(
     assert relative_error(got, a.astype(np.float64) @ b + feeds["c"]) < LIMITS[precision]
 
 
-def attention_model(feeds):
-    nodes = [
-        helper.make_node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]),
-        helper.make_node("MatMul", ["q", "kt"], ["dots"]),
-        helper.make_node("Mul", ["dots", "scale"], ["scaled"]),
-        helper.make_node("Add", ["scaled", "mask"], ["scores"]),
-        helper.make_node("Softmax", ["scores"], ["p"]),
-        helper.make_node("MatMul", ["p", "v"], ["y"]),
-    ]
-    return model_of(nodes, feeds, constants={"scale": np.float32(0.3)})
+@pytest.mark.parametrize("name", DEVICES)
+def test_the_tiles_that_each_device_takes_for_a_large_product(monkeypatch, name):
+    """The tiling is chosen for a large product, and then run on a small one."""
+    device, choose, chosen = DEVICES[name], ComputeTarget.choose, []
+
+    def planned(target, kernel):
+        chosen.append(choose(target, kernel))
+        raise StopIteration
+
+    for precision, limit in LIMITS.items():
+        large = {"a": np.zeros((1024, 1024), np.float32), "b": np.zeros((1024, 1024), np.float32)}
+        feeds = {"a": floats(70, 75), "b": floats(75, 136)}
+        node = helper.make_node("MatMul", ["a", "b"], ["y"])
+        monkeypatch.setattr(ComputeTarget, "choose", planned)
+        session = simulated(model_of([node], large), device, precision=precision)
+        with session, pytest.raises(StopIteration):
+            session.run(None, large)
+        monkeypatch.setattr(ComputeTarget, "choose", lambda target, kernel: chosen[-1])
+        with simulated(model_of([node], feeds), device, precision=precision) as session:
+            (got,) = session.run(None, feeds)
+        assert relative_error(got, feeds["a"].astype(np.float64) @ feeds["b"]) < limit
 
 
-@pytest.mark.parametrize(("precision", "disable"), [("f32", "subgroups"), ("f16", "")])
-@pytest.mark.parametrize("split", [Split(2, 4), Split(1, 4)])
-def test_attention_over_several_tiles_of_keys(monkeypatch, precision, disable, split):
-    def choose(units):
-        return Blocking(split.rows * units.shape[0], 2 * split.columns * units.shape[1], split)
+def test_a_kernel_that_spills_gives_way_to_a_leaner_one_which_the_cache_keeps(tmp_path):
+    feeds = {"a": floats(256, 64), "b": floats(64, 256)}
+    model, asked = model_of([helper.make_node("MatMul", ["a", "b"], ["y"])], feeds), []
 
-    mask = np.zeros((2, 1, 1, 150), np.float32)
-    mask[0, ..., :140] = -np.inf  # whole tiles with no key
-    mask[1] = np.finfo(np.float32).min
-    feeds = {
-        "q": floats(2, 2, 19, 12),
-        "k": floats(2, 2, 150, 12),
-        "v": floats(2, 1, 150, 10),
-        "mask": mask,
-    }
-    model = attention_model(feeds)
-    got, keys = run_with(monkeypatch, choose, model, feeds, precision, disable=disable)
-    assert [key.split("_")[0] for key in keys] == ["attention"]
-    assert relative_error(got, expected(model, feeds)[0]) < LIMITS[precision]
+    def spilling(shaders):
+        asked.append(shaders[0].key)
+        return {asked[0]}
+
+    def run():
+        session = lowered(model, {"registers": 160}, cache_dir=str(tmp_path))
+        session._context.engine.target.probe = Probe(spilling)
+        return shaders_run(session, feeds)
+
+    got, keys = run()
+    assert keys == asked[-1:] != asked[:1]
+    assert relative_error(got, feeds["a"].astype(np.float64) @ feeds["b"]) < LIMITS["f32"]
+    count = len(asked)
+    assert run()[1] == keys
+    assert len(asked) == count

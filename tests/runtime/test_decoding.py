@@ -23,4 +23,4 @@ def test_decoding_builds_one_plan_with_attention_fused():
             assert relative_error(logits, want[:, start:end]) < 1e-5
         assert session.stats.plans_built == 2
         keys = [kernel.key for kernel in session.profile(given).kernels]
-    assert sum(key.startswith("attention_") for key in keys) == sizes.layers
+    assert sum(key.startswith("attention_") and "_join_" not in key for key in keys) == sizes.layers

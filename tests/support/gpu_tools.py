@@ -87,3 +87,16 @@ def check_op(config, op_type, *inputs, want=None, fixed=(), outputs=1, opset=21,
     results = [f"y{at}" for at in range(outputs)]
     node = helper.make_node(op_type, names, results, **attributes)
     return check(model_of([node], values, results, constants, opset), values, want, **config)
+
+
+def shaders_run(session, feeds):
+    """The result, and the keys of the shaders that gave it."""
+    keys, load = [], session._context.engine.load
+
+    def noting(plan):
+        keys.extend(step.shader.key for step in plan.steps)
+        return load(plan)
+
+    session._context.engine.load = noting
+    with session:
+        return session.run(None, feeds)[0], keys

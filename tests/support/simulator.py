@@ -70,7 +70,9 @@ class _Executable:
             uniforms = numbers.parameters[self.parameters.uniforms[at] // 4 :]
             grid = numbers.parameters[self.parameters.grids[at] // 4 :][:2].tolist()
             assert 0 < min(grid) <= max(grid) <= 65535, grid
-            dispatch(step.shader, buffers, uniforms, grid)
+            dispatch(
+                step.shader, buffers, uniforms, grid, 4 if self.capabilities.subgroups_vary else 1
+            )
             if status[0]:
                 raise Reported({at: int(status[0])})
         self.stats.dispatches += len(plan.steps)
@@ -90,40 +92,56 @@ def _reordered(waits):
         yield from reversed(range(start, stop))
 
 
-def dispatch(shader, buffers, uniforms, grid):
+def dispatch(shader, buffers, uniforms, grid, widening=1):
+    """Subgroups are `widening` times as large as the shader counts on."""
     with np.errstate(all="ignore"):
-        run = _Dispatch(shader, buffers, uniforms, grid)
+        run = _Dispatch(shader, buffers, uniforms, grid, widening)
         try:
             run.block(shader.body, np.ones(run.count, bool))
         except AssertionError as error:
             raise AssertionError(f"{error}, in {shader.key}") from error
 
 
+def _note_use(writers, readers, who, places, writes):
+    for users in (writers, readers) if writes else (writers,):
+        assert ((users[places] == _NOBODY) | (users[places] == who)).all(), "a missing barrier"
+    users = writers if writes else readers
+    before = users[places]
+    users[places] = who
+    shared = (users[places] != who) | ((before != _NOBODY) & (before != who))
+    users[places[shared]] = _SEVERAL
+
+
 class _Dispatch:
     """All invocations in lockstep: a value is an array with one row for each."""
 
-    def __init__(self, shader, buffers, uniforms, grid):
+    def __init__(self, shader, buffers, uniforms, grid, widening):
         self.shader, self.uniforms, self.values = shader, uniforms, {}
         self.count = grid[0] * grid[1] * shader.workgroup
         self.me = np.arange(self.count, dtype=np.int32)
         self.group, local = np.divmod(self.me, shader.workgroup)
-        subgroup, lane = np.divmod(local, shader.subgroup or 1)
+        size = (shader.subgroup or 1) * widening
+        subgroup, lane = np.divmod(local, size)
         self.builtins = {
             "group_x": self.group % grid[0],
             "group_y": self.group // grid[0],
             "groups_x": np.full(self.count, grid[0], np.int32),
             "local_index": local,
             "subgroup": subgroup,
+            "subgroup_size": np.full(self.count, size, np.int32),
             "lane": lane,
         }
         self.memory, self.lengths = dict(zip(shader.bindings, buffers, strict=True)), {}
+        # Who has used each word since a barrier: which invocation, and which subgroup.
         self.writers, self.readers = {}, {}
         for memory in shader.variables:
             if memory.space == "shared":
                 self.lengths[memory] = memory.length * width(memory.type)
                 size = self.lengths[memory] * grid[0] * grid[1]
                 self.memory[memory] = _poisoned(4 * size)
-                self.writers[memory], self.readers[memory] = np.full((2, size), _NOBODY, np.int32)
+                self.writers[memory], self.readers[memory] = np.full(
+                    (2, 2, size), _NOBODY, np.int32
+                )
 
     def block(self, body, live):
         for value in body:
@@ -163,7 +181,31 @@ class _Dispatch:
         return np.stack(parts, axis=1)
 
     def _extract(self, value, live, vector):
+        if value.args[0].type.startswith("matrix"):
+            return vector.reshape(len(vector), -1)[
+                :, self.layout(vector[0].size)[value.data]
+            ].ravel()
         return vector[:, value.data]
+
+    def layout(self, size):
+        """Where each component of each lane lies in a matrix. A driver may choose any order."""
+        return np.random.default_rng(0).permutation(size).reshape(-1, self.shader.subgroup)
+
+    def _matrix_of(self, value, live, *components):
+        matrix = self._matrix_zero(value, live)
+        for places, component in zip(self.layout(matrix[0].size), components, strict=True):
+            matrix.reshape(len(matrix), -1)[:, places] = component.reshape(len(matrix), -1)
+        return matrix
+
+    def _matrix_length(self, value, live, matrix):
+        return np.full(self.count, matrix[0].size // self.shader.subgroup, np.int32)
+
+    def _matrix_halves(self, value, live, matrix):
+        return matrix.astype(np.float16)
+
+    def _any(self, value, live, test):
+        self.together(live, self.shader.subgroup)
+        return test.reshape(-1, self.shader.subgroup).any(axis=1).repeat(self.shader.subgroup)
 
     def _exp(self, value, live, x):
         return np.exp(np.where(np.isnan(x), 0, x))  # no spec says that it passes NaN on
@@ -194,7 +236,12 @@ class _Dispatch:
     def _barrier(self, value, live):
         groups = self.together(live, self.shader.workgroup)
         for users in (*self.writers.values(), *self.readers.values()):
-            users.reshape(len(groups), -1)[groups] = _NOBODY
+            users.reshape(2, len(groups), -1)[:, groups] = _NOBODY
+
+    def _subgroup_barrier(self, value, live):
+        subgroups = np.flatnonzero(self.together(live, self.shader.subgroup))
+        for users in (*self.writers.values(), *self.readers.values()):
+            users[0, np.isin(users[1], subgroups)] = _NOBODY
 
     def _shuffle_xor(self, value, live, word):
         assert value.data < self.shader.subgroup
@@ -209,14 +256,10 @@ class _Dispatch:
         if memory.space != "shared":
             return places
         places, who = places + self.group[who, None] * length, who[:, None]
-        writers, readers = self.writers[memory], self.readers[memory]
-        for users in (writers, readers) if writes else (writers,):
-            assert ((users[places] == _NOBODY) | (users[places] == who)).all(), "a missing barrier"
-        users = writers if writes else readers
-        before = users[places]
-        users[places] = who
-        shared = (users[places] != who) | ((before != _NOBODY) & (before != who))
-        users[places[shared]] = _SEVERAL
+        for level, user in enumerate([who, who // (self.shader.subgroup or 1)]):
+            _note_use(
+                self.writers[memory][level], self.readers[memory][level], user, places, writes
+            )
         return places
 
     def words(self, memory, live, index, count, writes):
@@ -273,5 +316,6 @@ class _Dispatch:
     def _matrix_store(self, value, live, index, stride, matrix):
         memory, by_columns = value.data
         lines = matrix.swapaxes(1, 2) if by_columns else matrix
-        active, places = self.matrix_words(memory, live, index, stride, *lines.shape[1:], True)
-        self.memory[memory][places] = lines[active].reshape(places.shape).view(np.uint32)
+        count, each = lines.shape[1], lines[0, 0].nbytes // 4
+        active, places = self.matrix_words(memory, live, index, stride, count, each, True)
+        self.memory[memory][places] = lines[active].reshape(len(places), -1).view(np.uint32)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import math
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 
-from texelrt.kernels import attention, maps, products, rows, scatters, tilings
-from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, address, axes_in_memory
+from texelrt.kernels import maps, products, rows, scatters, sharing, tilings, vectors
+from texelrt.kernels.attention import blockings, streamed, tiled
+from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, Probe, address, axes_in_memory
 from texelrt.kernels.products import Product
 from texelrt.kernels.storage import Linear
 from texelrt.kernels.sums import Units
@@ -17,7 +20,7 @@ from texelrt.primitives.tensor import Attention, Contraction, Known, Primitive, 
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import hint, is_multiple
 
-Choice = products.Tiling | attention.Blocking
+Choice = products.Tiling | blockings.Blocking | streamed.Streaming
 
 
 class ComputeTarget:
@@ -28,16 +31,27 @@ class ComputeTarget:
         self.literal_sizes = literal_sizes
         self.winners: dict[str, str] = {}  # what tuning chose, by `tuning_key`
         self.trial: int | None = None  # while tuning: which of its choices every kernel takes
+        self.probe: Probe | None = None  # where the driver reports spills
+
+    def with_registers(self, count: int) -> ComputeTarget:
+        other = copy(self)
+        other.capabilities = replace(self.capabilities, registers=count)
+        return other
 
     def _units(self, core: Primitive) -> Units:
         return Units.best(self.capabilities, core.halves)
 
     def has_schedule(self, tensor: Tensor, source: Contraction | Attention) -> bool:
         if isinstance(source, Attention):
-            return bool(attention.candidates(source, self.capabilities, self._units(source)))
+            return bool(self._for_attention(source))
         product = Product(source, [source.variables[axis] for axis in axes_in_memory(tensor)])
         # A product with a vector is a reduction: tiles would be mostly padding.
-        return product.can_tile and product.rows.extent > 1 and product.columns.extent > 1
+        tiles = product.can_tile and product.rows.extent > 1 and product.columns.extent > 1
+        return tiles and not vectors.is_better(product, self._units(source))
+
+    def _for_attention(self, source: Attention) -> list[Choice]:
+        few: list[Choice] = [*streamed.candidates(source, self.capabilities)]
+        return few or [*blockings.candidates(source, self.capabilities, self._units(source))]
 
     def store_given(self, tensor: Tensor, half: bool) -> None:
         if tensor.order is None and isinstance(tensor.source, Known):
@@ -66,7 +80,7 @@ class ComputeTarget:
             return []
         units = self._units(kernel.core)
         if isinstance(kernel.core, Attention):
-            return [*attention.candidates(kernel.core, self.capabilities, units)]
+            return self._for_attention(kernel.core)
         product = Product(kernel.core, kernel.variables)
         return [*tilings.candidates(kernel, product, self.capabilities, units)]
 
@@ -88,15 +102,27 @@ class ComputeTarget:
 
     def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
         if kernel.core is None:
-            if scatters.suits(kernel):
-                return scatters.schedule(kernel, self.capabilities, words)
-            if rows.suits(kernel):
-                return [rows.schedule(kernel, self.capabilities).finish(f"{words}_rows")]
-            return [maps.schedule(kernel, self.capabilities, self.literal_sizes).finish(words)]
+            return self._without_core(kernel, words)
         units, choice = self._units(kernel.core), self.choose(kernel)
-        if isinstance(choice, attention.Blocking):
-            context = attention.schedule(kernel, self.capabilities, units, choice)
+        if isinstance(choice, streamed.Streaming):
+            return streamed.schedule(kernel, self.capabilities, choice, f"{words}_{choice}")
+        if isinstance(choice, blockings.Blocking):
+            context = tiled.schedule(kernel, self.capabilities, units, choice)
         else:
             product = Product(kernel.core, kernel.variables)
             context = products.schedule(kernel, product, self.capabilities, units, choice)
         return [context.finish(f"{words}_{'matrix' if units.subgroup else 'tiled'}_{choice}")]
+
+    def _without_core(self, kernel: Kernel, words: str) -> list[Dispatch]:
+        capabilities = self.capabilities
+        if scatters.suits(kernel):
+            return scatters.schedule(kernel, capabilities, words)
+        if sums := vectors.Sums.of(kernel):
+            sweep = vectors.choose(kernel, sums, capabilities)
+            context = vectors.schedule(kernel, sums, capabilities, sweep)
+            return [context.finish(f"{words}_vectors_{sweep}")]
+        if widths := sharing.widths(kernel, capabilities):
+            return [maps.in_tiles(kernel, capabilities, widths).finish(words)]
+        if rows.suits(kernel):
+            return [rows.schedule(kernel, capabilities).finish(f"{words}_rows")]
+        return [maps.schedule(kernel, capabilities, self.literal_sizes).finish(words)]

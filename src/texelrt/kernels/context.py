@@ -28,6 +28,7 @@ class ShaderContext:
         self.capabilities = capabilities
         self.b = Builder(workgroup)
         self.grid: tuple[Dim, Dim] = (1, 1)
+        self.unrolled_terms = 96  # a reduction is written out up to so many, over all lanes
         self.memories: dict[Tensor | None, Memory] = {}
         self._uniforms: dict[Dim, int] = {}
         self._errors: list[str] = []
@@ -93,6 +94,10 @@ class ShaderContext:
     def thread(self) -> Index:
         """This invocation's place in its workgroup."""
         b = self.b
+        if b.subgroup and self.capabilities.subgroups_vary:
+            # A larger subgroup serves as several of the size that the kernel counts on.
+            first = b.builtin("subgroup") * b.builtin("subgroup_size")
+            return self.hold(first + b.builtin("lane"), b.workgroup)
         if b.subgroup:
             # Nothing ties subgroups to the local index, so count by subgroups.
             subgroup = self.hold(b.builtin("subgroup"), b.workgroup // b.subgroup)

@@ -19,9 +19,6 @@ from texelrt.sizes.size import is_multiple
 
 Lane: TypeAlias = Mapping[Var, Index]
 
-# A reduction is written out while it has at most this many terms, over all lanes.
-_UNROLLED_TERMS = 96
-
 
 def lane_at(variables: Sequence[Var], position: Index) -> dict[Var, Index]:
     """The values of `variables` at a row-major position."""
@@ -173,7 +170,7 @@ class Emitter:
 
     def _reduce(self, expr: Expr) -> list[Scalar]:
         b, context, start = self.b, self.context, ex.identity(expr.data, expr.type)
-        steps = _unrolling(expr.binds, len(self.lanes))
+        steps = _unrolling(expr.binds, context.unrolled_terms // len(self.lanes))
         looped = [v for v in expr.binds if not (isinstance(v.extent, int) and v.extent == steps[v])]
         totals = [Accumulator(b, scalars.constant(b, start)) for _ in self.lanes] if looped else []
         with self._forgetting(), ExitStack() as loops:
@@ -223,9 +220,9 @@ def combine_all(context: ShaderContext, reduction: Expr, terms: Sequence[Scalar]
     return total
 
 
-def _unrolling(variables: Sequence[Var], lanes: int) -> dict[Var, int]:
+def _unrolling(variables: Sequence[Var], most: int) -> dict[Var, int]:
     """How many values of each variable one pass of a reduction's loop covers."""
-    steps, room = dict.fromkeys(variables, 1), max(1, _UNROLLED_TERMS // lanes)
+    steps, room = dict.fromkeys(variables, 1), max(1, most)
     for variable in reversed(variables):
         if isinstance(variable.extent, int) and variable.extent <= min(room, 12):
             steps[variable] = variable.extent

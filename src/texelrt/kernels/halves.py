@@ -18,21 +18,43 @@ LARGE_RESULT, LARGE_FACTOR = "a result overflows a half", "a factor overflows a 
 
 def watch(context: ShaderContext, values: Sequence[Scalar], message: str) -> None:
     """Reports a finite value that a half cannot hold. An infinite one loses nothing."""
-    b = context.b
-    # Shifting drops the sign, and subtracting wraps the values that fit around to the top.
-    excesses = [
-        (value.bitcast("u32") << 1) - 2 * _OVERFLOW
-        for value in dict.fromkeys(map(narrow, values))
-        if not _is_half(value)
-    ]
-    if excesses:
-        least = reduce(partial(b.apply, "min"), excesses)
-        context.fail_if(least < 2 * (_INFINITY - _OVERFLOW), message)
+    if excesses := _excesses(values):
+        _report(context, reduce(partial(context.b.apply, "min"), excesses), message)
+
+
+class Watch:
+    """`watch` for a product's factors. A branch in its loop would cost a third of the time."""
+
+    def __init__(self, context: ShaderContext) -> None:
+        self._context, self._sees = context, False
+        self._least = context.b.variable(context.b.const(-1, "u32"))
+
+    def add(self, values: Sequence[Value]) -> None:
+        if excesses := _excesses(values):
+            least = reduce(partial(self._context.b.apply, "min"), excesses, self._least.get())
+            self._least.set(least)
+            self._sees = True
+
+    def report(self) -> None:
+        if self._sees:
+            _report(self._context, self._least.get(), LARGE_FACTOR)
+
+
+def _excesses(values: Sequence[Scalar]) -> list[Value]:
+    """Shifting drops the sign, and subtracting wraps the values that fit around to the top."""
+    floats = dict.fromkeys(x for x in map(narrow, values) if not _is_half(x))
+    return [(value.bitcast("u32") << 1) - 2 * _OVERFLOW for value in floats]
+
+
+def _report(context: ShaderContext, least: Value, message: str) -> None:
+    context.fail_if(least < 2 * (_INFINITY - _OVERFLOW), message)
 
 
 def _is_half(value: Value) -> bool:
     if value.op == "select":
         return _is_half(value.args[1]) and _is_half(value.args[2])
+    if value.op == "mul" and value.args[1].op == "const":
+        return abs(value.args[1].number) <= 1 and _is_half(value.args[0])
     if value.op == "const":
         return not _OVERFLOW <= value.data & 0x7FFFFFFF < _INFINITY
     return value.op == "extract" and value.args[0].op == "unpack_half"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -82,12 +82,23 @@ class Capabilities:
     binding_bytes: int = 2**27
     binding_elements: int = 2**31  # a texture limits these, however narrow they are
     subgroup: int = 0  # the size of subgroups that are sure to be full and can shuffle; else 0
+    subgroups_vary: bool = False  # whether the device may choose larger ones than that
     matrix: tuple[int, int, int] | None = None  # M, N and K of an f16 product with f32 sums
+    half_sums: bool = False  # whether it may also have sums in f16
     half_storage: bool = True
     rounds_halves: bool = False  # whether a float too large for a half is sure to become infinite
     # About how many workgroups keep the device busy.
     parallelism: int = 16
+    strength: int = 2  # how many cores of a slow GPU it is sure to match; see `plan.work`
+    # What an invocation may take before it spills, or leaves a core too few to run.
+    registers: int = 64
+    shared_per_invocation: int = 256
+    unrolls: bool = False  # whether short loops should be unrolled
+    slow_casts: bool = False  # whether making a float of an integer costs more than a sum
     emulated: bool = False  # whether a CPU runs the shaders
+
+    def shared_for(self, invocations: int) -> int:
+        return min(self.shared_bytes, self.shared_per_invocation * invocations)
 
     def without(self, features: Collection[str]) -> Capabilities:
         """What is left when the `disable` flag names these features."""
@@ -98,6 +109,13 @@ class Capabilities:
             matrix=self.matrix if matrix else None,
             half_storage=self.half_storage and "f16" not in features,
         )
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Compiles shaders, and gives the keys of those that spill registers."""
+
+    spilling: Callable[[Sequence[Shader]], set[str]] = field(repr=False)
 
 
 class Target(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from texelrt.kernels.context import ShaderContext
@@ -31,7 +32,15 @@ def schedule(kernel: Kernel, capabilities: Capabilities, literal_sizes: bool) ->
     if _is_dense(kernel):
         _dense(context, kernel, literal_sizes)
     else:
-        _general(context, kernel)
+        _general(context, kernel, _tile(kernel))
+    return context
+
+
+def in_tiles(kernel: Kernel, capabilities: Capabilities, widths: dict[Var, int]) -> ShaderContext:
+    """For the tiles of `sharing`, whose loops are written out for a whole row of a window."""
+    context = ShaderContext(capabilities, _WORKGROUP)
+    context.unrolled_terms = max(context.unrolled_terms, 12 * math.prod(widths.values()))
+    _general(context, kernel, dict.fromkeys(kernel.variables, 1) | widths, transposes=False)
     return context
 
 
@@ -78,16 +87,16 @@ def _dense(context: ShaderContext, kernel: Kernel, literal_sizes: bool) -> None:
         emitter.store(kernel, values)
 
 
-def _general(context: ShaderContext, kernel: Kernel) -> None:
-    widths = _tile(kernel)
+def _general(
+    context: ShaderContext, kernel: Kernel, widths: dict[Var, int], transposes: bool = True
+) -> None:
     counts = [ceil_div(variable.extent, widths[variable]) for variable in kernel.variables]
     item, unbounded = _item(context, product(counts))
     with context.b.when(context.below(unbounded, product(counts))):
+        firsts = _deal(item, counts, [*widths.values()]) if transposes else unflatten(item, counts)
         choices = [
             _spread(context, variable, first, count, widths[variable])
-            for variable, first, count in zip(
-                kernel.variables, _deal(item, counts, list(widths.values())), counts, strict=True
-            )
+            for variable, first, count in zip(kernel.variables, firsts, counts, strict=True)
         ]
         lanes = [dict(zip(kernel.variables, at, strict=True)) for at in itertools.product(*choices)]
         emitter = Emitter(context, lanes)

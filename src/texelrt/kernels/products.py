@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from texelrt.kernels.context import ShaderContext
-from texelrt.kernels.emit import Lane
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
-from texelrt.kernels.sums import Split, Sums, Units
-from texelrt.kernels.tiles import Axis, Epilogue, Loader, Tile, read_floats, runs_along_depth
+from texelrt.kernels.sums import Split, Sums, Units, write_out
+from texelrt.kernels.tiles import Axis, Loader, Tile, runs_along_depth
 from texelrt.primitives.tensor import Primitive
-from texelrt.shader.ir import Memory, Value
+from texelrt.shader.ir import Memory, Value, is_buffer_load
 from texelrt.sizes.index import Index, Var, unflatten
 from texelrt.sizes.size import ceil_div, same
 
@@ -37,6 +36,8 @@ class Tiling:
     columns: int
     depth: int
     split: Split
+    strips: int = 1  # side by side; narrow ones need less shared memory, and fewer registers
+    buffers: int = 1  # with two, a step's tiles are stored while the last one's are still read
 
     def __str__(self) -> str:
         split = self.split
@@ -45,11 +46,11 @@ class Tiling:
         )
 
     def strip(self, units: Units) -> Tile:
-        return Tile(self.split.rows * units.shape[0], self.columns, 4)
+        return Tile(self.split.rows * units.shape[0], self.columns // self.strips, 4)
 
     def shared_vectors(self, units: Units, product: Product) -> int:
         a, b = self.tiles(units, product)
-        return max(a.size + b.size, self.strip(units).size * self.split.depth)
+        return max((a.size + b.size) * self.buffers, self.strip(units).size * self.split.depth)
 
     def tiles(self, units: Units, product: Product) -> tuple[Tile, Tile]:
         return (
@@ -86,7 +87,7 @@ def schedule(
         )
         sums = units.sums(context, memory, tiling.rows, tiling.columns, tiling.split)
         _multiply(context, memory, sums, loaders, corner, tiling)
-        _finish(context, kernel, product, outer, memory, sums, corner, tiling, tiling.strip(units))
+        write_out(kernel, sums, tiling.strip(units), outer, (product.rows, product.columns), corner)
     return context
 
 
@@ -105,49 +106,28 @@ def _multiply(
     def fetch(step: Index) -> list[list[Value]]:
         return [x.fetch(at, step * tiling.depth) for x, at in zip(loaders, corner, strict=True)]
 
-    def commit(vectors: list[list[Value]]) -> None:
-        for loader, mine in zip(loaders, vectors, strict=True):
-            loader.commit(memory, mine)
+    def tiles(step: Index) -> list[Tile]:
+        size = left.tile.size + right.tile.size
+        return [replace(x.tile, turn=step % tiling.buffers * size) for x in loaders]
+
+    def commit(vectors: list[list[Value]], step: Index) -> None:
+        for loader, mine, tile in zip(loaders, vectors, tiles(step), strict=True):
+            loader.commit(memory, mine, tile)
         b.barrier()
 
-    commit(fetch(Index.of(0)))
+    commit(fetch(Index.of(0)), Index.of(0))
     if not same(steps, 1):
         # Unrolling would spend registers on addresses, and gains nothing across the barriers.
         with b.loop(context.size(steps), start=1, hint="rolled") as counter:
-            vectors = fetch(context.hold(counter, steps))
-            sums.add_product(left.tile, right.tile)
-            b.barrier()
-            commit(vectors)
-    sums.add_product(left.tile, right.tile)
-
-
-def _finish(
-    context: ShaderContext,
-    kernel: Kernel,
-    product: Product,
-    outer: Lane,
-    memory: Memory,
-    sums: Sums,
-    corner: tuple[Index, Index],
-    tiling: Tiling,
-    strip: Tile,
-) -> None:
-    """Takes the sums through shared memory a strip at a time, with one copy of the epilogue."""
-    b, strips = context.b, tiling.rows // strip.rows
-
-    def read(row: Index, column: Index) -> list[Value]:
-        at = strip.at(row, column)
-        parts = [
-            read_floats(context, memory, at + i * strip.size) for i in range(tiling.split.depth)
-        ]
-        return [sum(lane[1:], lane[0]) for lane in zip(*parts, strict=True)]
-
-    with b.loop(strips) as counter:
-        at = corner[0] + context.hold(counter, strips) * strip.rows, corner[1]
-        epilogue = Epilogue(context, kernel, outer, (product.rows, product.columns), strip, at)
-        b.barrier()
-        for which in range(strips):
-            with b.when(counter.eq(which)):
-                sums.stage(which, strip)
-        b.barrier()
-        epilogue.write(read)
+            step, start = context.hold(counter, steps), b.mark()
+            vectors = fetch(step)
+            fetching = b.since(start)
+            sums.add_product(*tiles(step + (tiling.buffers - 1)))
+            # Decoding, or any other use of what was fetched, would wait for it.
+            b.reorder(start, [*filter(is_buffer_load, fetching), *b.since(start + len(fetching))])
+            if tiling.buffers == 1:
+                b.barrier()
+            commit(vectors, step)
+    sums.add_product(*tiles(Index.of(steps - 1)))
+    for loader in loaders:
+        loader.watch.report()

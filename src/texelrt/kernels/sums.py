@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cache, partial
 
 from texelrt.kernels.context import ShaderContext
-from texelrt.kernels.kernel import Capabilities
-from texelrt.kernels.tiles import Tile, pack, read_floats
+from texelrt.kernels.emit import Lane
+from texelrt.kernels.kernel import Capabilities, Kernel
+from texelrt.kernels.tiles import Axis, Epilogue, Tile, pack, read_floats
 from texelrt.shader.builder import Variable
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, unflatten
@@ -35,11 +39,12 @@ class Units:
 
     shape: tuple[int, int, int] = (4, 4, 4)
     subgroup: int = 0  # the invocations in a worker, on matrix units
+    half_sums: bool = False
 
     @staticmethod
     def best(capabilities: Capabilities, half: bool) -> Units:
         if half and capabilities.matrix:
-            return Units(capabilities.matrix, capabilities.subgroup)
+            return Units(capabilities.matrix, capabilities.subgroup, capabilities.half_sums)
         return Units()
 
     @property
@@ -56,26 +61,20 @@ class Units:
     def sums(
         self, context: ShaderContext, memory: Memory, rows: int, columns: int, split: Split
     ) -> Sums:
-        kind = _MatrixSums if self.subgroup else _RegisterSums
+        kind = MatrixSums if self.subgroup else RegisterSums
         return kind(context, memory, self, rows, columns, split)
 
-
-class Sums(Protocol):
-    def add_product(self, a: Tile, b: Tile) -> None: ...
-
-    def keep(self, a: Tile) -> None:
-        """Matrix units take a left operand into registers, which frees its shared memory."""
-
-    def clear(self) -> None: ...
-
-    def scale_rows(self, factors: Tile) -> None:
-        """Each line of `factors` is one factor, repeated for the width of a unit."""
-
-    def stage(self, strip: int, tile: Tile) -> None:
-        """Writes one unit's height from every worker. Partial sums follow one another."""
+    def registers(self, rows: int, columns: int, split: Split) -> tuple[int, int]:
+        """An invocation's registers for a tile's sums, and for the operands of one step."""
+        m, n, k = self.shape
+        down, across = rows // (m * split.rows), columns // (n * split.columns)
+        if not self.subgroup:
+            return 16 * down * across, 16 * min(down, across) + 8
+        held = min(down * m + n, across * n + m) * k
+        return down * across * m * n // self.subgroup, held // (2 * self.subgroup)
 
 
-class _Dealt:
+class Sums(ABC):
     zero: Value
     sums: list[list[Variable]]
 
@@ -90,6 +89,7 @@ class _Dealt:
     ) -> None:
         self.context, self.b, self.memory, self.split = context, context.b, memory, split
         self.m, self.n, self.k = units.shape
+        self.shape = rows, columns
         worker = context.thread() // (units.subgroup or 1)
         self.part, self.down, self.right = unflatten(
             worker, (split.depth, split.rows, split.columns)
@@ -99,124 +99,191 @@ class _Dealt:
         self.columns = [
             (self.right + i) * self.n for i in range(0, columns // self.n, split.columns)
         ]
+        self._declare()
+
+    @abstractmethod
+    def _declare(self) -> None: ...
 
     def clear(self) -> None:
         for variable in (variable for row in self.sums for variable in row):
             variable.set(self.zero)
 
-    def keep(self, a: Tile) -> None:
-        pass
+    @abstractmethod
+    def add_product(self, a: Tile, b: Tile) -> None: ...
+
+    @abstractmethod
+    def lines(self) -> list[list[Value]]:
+        """This invocation's sums. Those of a line are all in one row of the tile."""
+
+    @abstractmethod
+    def set_lines(self, lines: Sequence[Sequence[Value]]) -> None: ...
+
+    @abstractmethod
+    def stage(self, down: int, across: int, strip: Tile) -> None:
+        """Writes one of the strips that make up the tile. Partial sums follow one another."""
+
+    def _in_strip(self, across: int, strip: Tile) -> list[tuple[int, Index]]:
+        """Which of a worker's columns of units lie in a strip, and where."""
+        each = strip.depth // (self.n * self.split.columns)
+        return list(enumerate(self.columns[:each], across * each))
 
 
-class _MatrixSums(_Dealt):
-    def __init__(
-        self,
-        context: ShaderContext,
-        memory: Memory,
-        units: Units,
-        rows: int,
-        columns: int,
-        split: Split,
-    ) -> None:
-        super().__init__(context, memory, units, rows, columns, split)
+def _pairs(rows: int, columns: int) -> list[tuple[int, int]]:
+    """An order in which only the fewer operands stay in registers."""
+    if columns <= rows:
+        return list(itertools.product(range(rows), range(columns)))
+    return [(i, j) for j in range(columns) for i in range(rows)]
+
+
+class MatrixSums(Sums):
+    def _declare(self) -> None:
         self.type = f"matrix:sum:{self.m}:{self.n}"
+        self.length = self.m * self.n // self.b.subgroup
         self.zero = self.b.pure("matrix_zero", self.type)
         self.sums = [[self.b.variable(self.zero) for _ in self.columns] for _ in self.rows]
-        self.kept: dict[tuple[Index, Index], Value] = {}
+        self._kept: dict[tuple[Index, Index], Value] = {}
 
-    def _load(self, type: str, tile: Tile, at: Index, by_columns: bool) -> Value:
+    def load(self, type: str, tile: Tile, at: Index, by_columns: bool = False) -> Value:
         args = (self.context.index(at), self.b.value(tile.pitch))
         return self.b.effect("matrix_load", type, args, (self.memory, by_columns))
+
+    def store(self, matrix: Value, tile: Tile, at: Index) -> None:
+        args = (self.context.index(at), self.b.value(tile.pitch), matrix)
+        self.b.effect("matrix_store", "void", args, (self.memory, False))
+
+    def components(self, matrix: Value) -> list[Value]:
+        return [self.b.pure("extract", "f32", (matrix,), at) for at in range(self.length)]
 
     def _depths(self, tile: Tile) -> list[Index]:
         return [(self.part + i) * self.k for i in range(0, tile.depth // self.k, self.split.depth)]
 
-    def _left(self, a: Tile, row: Index, depth: Index) -> Value:
-        if (row, depth) in self.kept:
-            return self.kept[row, depth]
-        return self._load(f"matrix:a:{self.m}:{self.k}", a, a.at(row, depth), not a.along_depth)
+    def _left(self, a: Tile, depth: Index, row: Index) -> Value:
+        if (row, depth) in self._kept:
+            return self._kept[row, depth]
+        return self.load(f"matrix:a:{self.m}:{self.k}", a, a.at(row, depth), not a.along_depth)
+
+    def _right(self, b: Tile, depth: Index, column: Index) -> Value:
+        return self.load(f"matrix:b:{self.k}:{self.n}", b, b.at(column, depth), b.along_depth)
 
     def keep(self, a: Tile) -> None:
-        self.kept = {
-            (row, at): self._left(a, row, at) for row in self.rows for at in self._depths(a)
+        """Takes a left operand into registers, which frees its shared memory."""
+        self._kept = {
+            (row, at): self._left(a, at, row) for row in self.rows for at in self._depths(a)
         }
 
     def add_product(self, a: Tile, b: Tile) -> None:
-        b_type = f"matrix:b:{self.k}:{self.n}"
         sums = [[variable.get() for variable in row] for row in self.sums]
         for depth in self._depths(a):
-            rights = [self._load(b_type, b, b.at(at, depth), b.along_depth) for at in self.columns]
-            for row, at in zip(sums, self.rows, strict=True):
-                left = self._left(a, at, depth)
-                for j, right in enumerate(rights):
-                    row[j] = self.b.effect("matrix_multiply_add", self.type, (left, right, row[j]))
+            left, right = (
+                cache(partial(self._left, a, depth)),
+                cache(partial(self._right, b, depth)),
+            )
+            if len(self.columns) <= len(self.rows):
+                list(map(right, self.columns))  # all on their way before the first is needed
+            for i, j in _pairs(len(self.rows), len(self.columns)):
+                args = left(self.rows[i]), right(self.columns[j]), sums[i][j]
+                sums[i][j] = self.b.effect("matrix_multiply_add", self.type, args)
         for variables, row in zip(self.sums, sums, strict=True):
             for variable, value in zip(variables, row, strict=True):
                 variable.set(value)
 
-    def scale_rows(self, factors: Tile) -> None:
-        for variables, row in zip(self.sums, self.rows, strict=True):
-            scale = self._load(self.type, factors, factors.at(row, 0), False)
-            for variable in variables:
-                variable.set(self.b.effect("mul", self.type, (variable.get(), scale)))
+    def lines(self) -> list[list[Value]]:
+        units = ([self.components(variable.get()) for variable in row] for row in self.sums)
+        return [list(line) for row in units for line in zip(*row, strict=True)]
 
-    def stage(self, strip: int, tile: Tile) -> None:
-        for variable, column in zip(self.sums[strip], self.columns, strict=True):
-            at = tile.at(self.down * self.m, column) + self.part * tile.size
-            args = (self.context.index(at), self.b.value(tile.pitch), variable.get())
-            self.b.effect("matrix_store", "void", args, (self.memory, False))
+    def set_lines(self, lines: Sequence[Sequence[Value]]) -> None:
+        for i, variables in enumerate(self.sums):
+            for j, variable in enumerate(variables):
+                variable.set(self.unit(lines, i, j))
+
+    def unit(self, lines: Sequence[Sequence[Value]], down: int, across: int) -> Value:
+        components = (line[across] for line in lines[down * self.length :][: self.length])
+        return self.b.effect("matrix_of", self.type, tuple(components))
+
+    def stage(self, down: int, across: int, strip: Tile) -> None:
+        for j, column in self._in_strip(across, strip):
+            at = strip.at(self.down * self.m, column) + self.part * strip.size
+            self.store(self.sums[down][j].get(), strip, at)
 
 
-class _RegisterSums(_Dealt):
-    def __init__(
-        self,
-        context: ShaderContext,
-        memory: Memory,
-        units: Units,
-        rows: int,
-        columns: int,
-        split: Split,
-    ) -> None:
-        super().__init__(context, memory, units, rows, columns, split)
+class RegisterSums(Sums):
+    def _declare(self) -> None:
         self.zero = self.b.const(0, "f32")
         across = range(4 * len(self.columns))
         self.sums = [
             [self.b.variable(self.zero) for _ in across] for _ in range(4 * len(self.rows))
         ]
 
-    def _read(self, tile: Tile, firsts: list[Index], depth: Index) -> list[list[Value]]:
-        """Four steps of depth for each of this invocation's rows."""
-        lines: list[list[Value]] = []
-        for first in firsts:
-            corners = [
-                (first + i, depth) if tile.along_depth else (first, depth + i) for i in range(4)
-            ]
-            block = [read_floats(self.context, self.memory, tile.at(*at)) for at in corners]
-            lines += block if tile.along_depth else map(list, zip(*block, strict=True))
-        return lines
+    def _reader(
+        self, tile: Tile, firsts: list[Index], depth: Index
+    ) -> Callable[[int], list[Value]]:
+        """Gives four steps of depth for one of this invocation's rows, read when first wanted."""
+        read = cache(partial(read_floats, self.context, self.memory))
+
+        def line(at: int) -> list[Value]:
+            if tile.along_depth:
+                return read(tile.at(firsts[at // 4] + at % 4, depth))
+            return [read(tile.at(firsts[at // 4], depth + i))[at % 4] for i in range(4)]
+
+        return line
 
     def add_product(self, a: Tile, b: Tile) -> None:
         steps = a.depth // (4 * self.split.depth)
-        with self.b.loop(steps, hint="unrolled" if steps <= 4 else "rolled") as counter:
+        unrolls = steps <= 4 and self.context.capabilities.unrolls
+        with self.b.loop(steps, hint="unrolled" if unrolls else "rolled") as counter:
             depth = (self.context.hold(counter, steps) * self.split.depth + self.part) * 4
-            lefts, rights = self._read(a, self.rows, depth), self._read(b, self.columns, depth)
-            for variables, left in zip(self.sums, lefts, strict=True):
-                for variable, right in zip(variables, rights, strict=True):
-                    total = variable.get()
-                    for x, y in zip(left, right, strict=True):
-                        total = self.b.apply("fma", x, y, total)
-                    variable.set(total)
+            left, right = self._reader(a, self.rows, depth), self._reader(b, self.columns, depth)
+            if self.context.capabilities.unrolls:  # then there are registers to read them all first
+                list(map(left, range(len(self.sums)))), list(map(right, range(len(self.sums[0]))))
+            for i, j in _pairs(len(self.sums), len(self.sums[0])):
+                total = self.sums[i][j].get()
+                for x, y in zip(left(i), right(j), strict=True):
+                    total = self.b.apply("fma", x, y, total)
+                self.sums[i][j].set(total)
 
-    def scale_rows(self, factors: Tile) -> None:
-        for row, variables in enumerate(self.sums):
-            at = factors.at(self.rows[row // 4] + row % 4, 0)
-            scale = read_floats(self.context, self.memory, at)[0]
-            for variable in variables:
-                variable.set(variable.get() * scale)
+    def lines(self) -> list[list[Value]]:
+        return [[variable.get() for variable in row] for row in self.sums]
 
-    def stage(self, strip: int, tile: Tile) -> None:
-        for row, variables in enumerate(self.sums[4 * strip : 4 * strip + 4]):
-            for j, column in enumerate(self.columns):
-                at = tile.at(self.down * 4 + row, column) + self.part * tile.size
+    def set_lines(self, lines: Sequence[Sequence[Value]]) -> None:
+        for variables, line in zip(self.sums, lines, strict=True):
+            for variable, value in zip(variables, line, strict=True):
+                variable.set(value)
+
+    def stage(self, down: int, across: int, strip: Tile) -> None:
+        for row, variables in enumerate(self.sums[4 * down : 4 * down + 4]):
+            for j, column in self._in_strip(across, strip):
+                at = strip.at(self.down * 4 + row, column) + self.part * strip.size
                 vector = pack(self.context, [v.get() for v in variables[4 * j : 4 * j + 4]])
                 self.b.store(self.memory, self.context.index(at), vector)
+
+
+def write_out(
+    kernel: Kernel,
+    sums: Sums,
+    strip: Tile,
+    outer: Lane,
+    axes: tuple[Axis, Axis],
+    corner: tuple[Index, Index],
+) -> None:
+    """Takes the sums through shared memory a strip at a time, with one copy of the epilogue."""
+    context, b = sums.context, sums.b
+    counts = sums.shape[0] // strip.rows, sums.shape[1] // strip.depth
+
+    def read(row: Index, column: Index) -> list[Value]:
+        at = strip.at(row, column)
+        parts = [
+            read_floats(context, sums.memory, at + i * strip.size) for i in range(sums.split.depth)
+        ]
+        return [sum(lane[1:], lane[0]) for lane in zip(*parts, strict=True)]
+
+    strips = counts[0] * counts[1]
+    with b.loop(strips, hint="" if context.capabilities.unrolls else "rolled") as counter:
+        down, across = unflatten(context.hold(counter, strips), counts)
+        at = corner[0] + down * strip.rows, corner[1] + across * strip.depth
+        epilogue = Epilogue(context, kernel, outer, axes, strip, at)
+        b.barrier()
+        for which in range(strips):
+            with b.when(counter.eq(which)):
+                sums.stage(*divmod(which, counts[1]), strip)
+        b.barrier()
+        epilogue.write(read)

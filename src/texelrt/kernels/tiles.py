@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from texelrt.kernels import halves
+from texelrt.kernels.codes import bound, without_cast
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane, lane_at, lanes_at
 from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
@@ -45,6 +46,7 @@ class Tile:
     # Puts each invocation's four neighbouring rows far apart, which keeps its reads off one bank.
     dealt: bool = False
     start: int = 0
+    turn: IndexLike = 0  # added to the start, where two places take turns
 
     @property
     def lines(self) -> int:
@@ -74,10 +76,10 @@ class Tile:
         """The vector that holds a value."""
         row, depth = Index.of(row), Index.of(depth)
         if not self.along_depth:
-            return depth * self.pitch + row // self.width + self.start
+            return depth * self.pitch + row // self.width + self.start + self.turn
         if self.dealt:
             row = row % 4 * (self.rows // 4) + row // 4
-        return row * self.pitch + depth // self.width + self.start
+        return row * self.pitch + depth // self.width + self.start + self.turn
 
 
 def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
@@ -112,6 +114,7 @@ class Loader:
     ) -> None:
         self.context, self.expr, self.outer = context, expr, outer
         self.rows, self.depth, self.tile = rows, depth, tile
+        self.watch = halves.Watch(context)
         self.count = tile.lines * tile.vectors_in_line
         me, threads = context.thread(), context.b.workgroup
         self.shares = [me + first for first in range(0, self.count, threads)]
@@ -138,11 +141,13 @@ class Loader:
                 lanes.append({**self.outer, **at_row, **at_depth})
                 masks.append(real_row & real_depth)
         values = Emitter(context, lanes, masks).floats(self.expr)
-        values = [
-            context.b.select(mask, value, 0) for mask, value in zip(masks, values, strict=True)
-        ]
         if tile.width == 8:
-            halves.watch(context, values, halves.LARGE_FACTOR)
+            known = zip(masks, map(bound, values), strict=True)
+            self.watch.add([context.b.select(mask, value, 0) for mask, value in known])
+        values = [
+            context.b.select(mask, without_cast(context, value), 0)
+            for mask, value in zip(masks, values, strict=True)
+        ]
         return [
             pack(context, values[i : i + tile.width]) for i in range(0, len(values), tile.width)
         ]
@@ -171,8 +176,8 @@ class Loader:
             self._places[key] = list(zip(axis.run(first, count), tests, strict=True))
         return self._places[key] * (self.tile.width // count)
 
-    def commit(self, memory: Memory, vectors: Sequence[Value]) -> None:
-        context, tile = self.context, self.tile
+    def commit(self, memory: Memory, vectors: Sequence[Value], into: Tile | None = None) -> None:
+        context, tile = self.context, into or self.tile
         for share, corner, vector in zip(self.shares, self.corners, vectors, strict=True):
             with context.b.when(context.below(share, self.count)):
                 context.b.store(memory, context.index(tile.at(*corner)), vector)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from texelrt.sizes.size import Dim, hint
 # A size that changes from run to run gets one tiling for each of these ranges.
 _RANGES = (64, 1024, 16384)
 _CORE_REGISTERS = 65536
+_OTHER_REGISTERS = 16
 
 
 def _splits(*texts: str) -> list[Split]:
@@ -110,6 +112,10 @@ def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Ar
         registers = 1.25 * tiling.rows * tiling.columns * split.depth + 6 * vectors + 32 * threads
         if threads > capabilities.invocations or vectors > 10 * threads:
             continue
+        if _registers(tiling, units) > capabilities.registers and not _is_least(tiling, units):
+            continue
+        if _shared_bytes(tiling, units) > capabilities.shared_for(threads):
+            continue
         # NVIDIA's Vulkan driver gives a whole core only the shared memory of one workgroup.
         resident = min(
             capabilities.shared_bytes // _shared_bytes(tiling, units), _CORE_REGISTERS // registers
@@ -140,7 +146,26 @@ def _all_tilings(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
         splits, shares, depths = _EMULATED[bool(units.subgroup)], [(1, 1), (2, 2)], [1]
     for split, (down, across), steps in itertools.product(splits, shares, depths):
         rows, columns = split.rows * down * m, split.columns * across * n
-        yield Tiling(rows, columns, split.depth * steps * k, split)
+        strips = 1 if capabilities.unrolls else across
+        yield Tiling(rows, columns, split.depth * steps * k, split, strips)
+
+
+def _vectors_each(tiling: Tiling, units: Units) -> int:
+    """How many an invocation fetches for each step."""
+    share = units.width * units.threads(tiling.split)
+    return sum(-(-rows * tiling.depth // share) for rows in (tiling.rows, tiling.columns))
+
+
+def _registers(tiling: Tiling, units: Units) -> int:
+    """A fetched vector takes four, and about as many again for its address and its tests."""
+    in_sums = sum(units.registers(tiling.rows, tiling.columns, tiling.split))
+    return in_sums + 8 * _vectors_each(tiling, units) + _OTHER_REGISTERS
+
+
+def _is_least(tiling: Tiling, units: Units) -> bool:
+    """Whether it asks as little as any, so that a device must take it however small it is."""
+    one_unit = tiling.rows * tiling.columns == math.prod(units.shape[:2]) * tiling.split.workers
+    return one_unit and _vectors_each(tiling, units) <= 2
 
 
 def _shared_bytes(tiling: Tiling, units: Units) -> int:

@@ -87,7 +87,7 @@ def _level(word: Expr, byte: Index) -> Expr:
 def _q2_k(block: _Block, i: Index) -> Expr:
     scales, group = block.word(0, i // 16), i // 16
     step, least = block.half(80) * _code(scales, group, 4), _code(scales >> 4, group, 4)
-    return _code(_pairs(block, 16, i), i, 2) * step - block.half(82) * least
+    return ex.fma(_code(_pairs(block, 16, i), i, 2), step, -(block.half(82) * least))
 
 
 def _q3_k(block: _Block, i: Index) -> Expr:
@@ -108,7 +108,7 @@ def _with_six_bit_scales(block: _Block, code: Expr, group: Index) -> Expr:
         last = block.word(12) >> shift & 15 * _EVERY_BYTE | first >> 2 & 0x30 * _EVERY_BYTE
         return _code(ex.select(ex.less(group, 4), first, last), group, 6)
 
-    return code * (block.half(0) * scale(4, 0)) - block.half(2) * scale(8, 4)
+    return ex.fma(code, block.half(0) * scale(4, 0), -(block.half(2) * scale(8, 4)))
 
 
 def _q5_k(block: _Block, i: Index) -> Expr:
@@ -139,10 +139,10 @@ class Kind:
 KINDS = {
     "Q4_0": Kind(32, (2, 16), lambda b, i: (_code(_nibbles(b, 2, i, 16), i, 4) - 8) * b.half(0)),
     "Q4_1": Kind(
-        32, (4, 16), lambda b, i: _code(_nibbles(b, 4, i, 16), i, 4) * b.half(0) + b.half(2)
+        32, (4, 16), lambda b, i: ex.fma(_code(_nibbles(b, 4, i, 16), i, 4), b.half(0), b.half(2))
     ),
     "Q5_0": Kind(32, (2, 4, 16), lambda b, i: (_five_bits(b, 2, i) - 16) * b.half(0)),
-    "Q5_1": Kind(32, (8, 16), lambda b, i: _five_bits(b, 4, i) * b.half(0) + b.half(2)),
+    "Q5_1": Kind(32, (8, 16), lambda b, i: ex.fma(_five_bits(b, 4, i), b.half(0), b.half(2))),
     "Q8_0": Kind(32, (2, 32), lambda b, i: _signed(b.word(2, i), i) * b.half(0)),
     "Q2_K": Kind(256, (80, 4), _q2_k),
     "Q3_K": Kind(256, (96, 12, 2), _q3_k),

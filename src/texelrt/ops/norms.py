@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 
 from texelrt.errors import InputError, ModelError, UnsupportedError
+from texelrt.ops import moments
 from texelrt.ops.casts import cast
 from texelrt.ops.checks import check_broadcasts, check_rank, choice, distinct_axes, result_dtype
 from texelrt.ops.table import Call, op
@@ -14,10 +15,10 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.compose import axis_of, elementwise, retyped, show
 from texelrt.primitives.expr import Expr, apply, select
-from texelrt.primitives.tensor import Need, Tensor, tensor
+from texelrt.primitives.tensor import Map, Need, Tensor, tensor
 from texelrt.primitives.types import FLOAT32, DType
-from texelrt.sizes.index import Index
-from texelrt.sizes.size import Dim, hint
+from texelrt.sizes.index import Index, flatten, unflatten
+from texelrt.sizes.size import Dim, exact_quotient, hint, product, same
 
 
 def _softmax_axes(call: Call, x: Tensor) -> Sequence[int]:
@@ -102,10 +103,45 @@ def _instances(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return _affine(centred, inverse, scale, bias, x.dtype)
 
 
+def _has_large_planes(x: Tensor) -> bool:
+    return not x.empty and product(x.shape[2:]) >= moments.LARGE_PLANE
+
+
+def _planes(call: Call, x: Tensor, groups: Dim, scale: Tensor, bias: Tensor) -> Tensor:
+    """The parameters are vectors, with a value for each channel or for each group."""
+    mean, variance = moments.of_groups(x, groups)
+    inverse, channels = _inverse_root(call, variance), x.shape[1]
+
+    def element(n: Index, c: Index, *pixel: Index) -> Expr:
+        group, own = c // (channels // groups), c // (channels // scale.size)
+        scaled = (x[[n, c, *pixel]] - mean[n, group]) * inverse[n, group]
+        return ex.fma(scaled, scale[own], bias[own])
+
+    return tensor(x.shape, x.dtype, element)
+
+
+def _before_grouping(x: Tensor) -> Tensor:
+    """Exporters write a group norm as the instance norm of a reshaped tensor. This undoes that,
+    since the channels of the original are what lies side by side in memory."""
+    source = x.source
+    if not isinstance(source, Map) or source.value.op != "load":
+        return x
+    load: Expr = source.value
+    whole: Tensor = load.data
+    place = flatten(list(map(Index.of, source.variables)), x.shape)
+    is_reshape = same(whole.size, x.size) and [*load.indices] == [*unflatten(place, whole.shape)]
+    if not is_reshape or whole.rank < 3 or not same(whole.shape[0], x.shape[0]):
+        return x
+    return whole if exact_quotient(whole.shape[1], x.shape[1]) is not None else x
+
+
 @op("InstanceNormalization", word="instance_norm")
 def instance_norm(call: Call, x: Tensor, *parameters: Tensor) -> Tensor:
     check_rank(x, "the input", 2)
-    return _instances(call, x, *(_per_channel(p, x.shape[1:2], x.rank) for p in parameters))
+    spread, whole = [_per_channel(p, x.shape[1:2], x.rank) for p in parameters], _before_grouping(x)
+    if _has_large_planes(whole):
+        return compose.reshape(_planes(call, whole, x.shape[1], *parameters), x.shape)
+    return _instances(call, x, *spread)
 
 
 @op("GroupNormalization", word="group_norm")
@@ -121,6 +157,8 @@ def group_norm(call: Call, x: Tensor, *parameters: Tensor) -> Tensor:
         compose.reshape(_per_channel(p, [groups * each], 2), [groups, each, *[1] * len(space)])
         for p in parameters
     )
+    if _has_large_planes(x):
+        return _planes(call, x, groups, *parameters)
     return compose.reshape(_instances(call, grouped, scale, bias), x.shape)
 
 

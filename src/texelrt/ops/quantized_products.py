@@ -27,7 +27,7 @@ from texelrt.ops.table import Call, op
 from texelrt.ops.windows import channels_first, channels_last
 from texelrt.primitives import compose, types
 from texelrt.primitives.compose import agree, checked_index, elementwise, in_order, show
-from texelrt.primitives.expr import Expr
+from texelrt.primitives.expr import Expr, apply
 from texelrt.primitives.tensor import Tensor, constant, tensor
 from texelrt.primitives.types import FLOAT32, INT32
 from texelrt.sizes.size import ceil_div, product
@@ -44,6 +44,11 @@ def _centred(x: Tensor, zero: Tensor | None) -> tuple[Tensor, int]:
         return decoding(floats), 128 if x.type == "i32" else 255
     floats = elementwise(lambda c, z: c.cast("f32") - z.cast("f32"), x, zero, dtype=FLOAT32)
     return decoding(floats), 255
+
+
+def _whole(sums: Tensor) -> Tensor:
+    """Matrix units do not promise exact sums, so one may be a hair below its integer."""
+    return elementwise(lambda total: apply("round", total).cast("i32"), sums, dtype=INT32)
 
 
 def _for_rows(parameter: Tensor) -> Tensor:
@@ -66,7 +71,7 @@ def matmul_integer(
     b, b_most = _centred(b, _for_columns(b_zero) if b_zero else None)
     longest = _EXACT // (a_most * b_most) // _STEP * _STEP
     if not a.rank or not b.rank or a.shape[-1] <= longest:
-        return cast(compose.matmul(a, b), INT32)
+        return _whole(compose.matmul(a, b))
     return _in_pieces(a, b, longest)
 
 
@@ -90,7 +95,7 @@ def _in_pieces(a: Tensor, b: Tensor, longest: int) -> Tensor:
             lambda *at: compose.padded(right, [*at[:-3], at[-3] * each + at[-2], at[-1]]),
         ),
     )
-    total = compose.reduce("add", cast(sums, INT32), [sums.rank - 3], keep=False)
+    total = compose.reduce("add", _whole(sums), [sums.rank - 3], keep=False)
     return compose.reshape(total, (*total.shape[:-2], *rows, *columns))
 
 
@@ -106,7 +111,7 @@ def conv_integer(
     w, w_most = _centred(w, along(w_zero, w.shape, 0) if w_zero else None)
     each = _EXACT // (x_most * w_most) // max(1, product(w.shape[2:]))
     if w.shape[1] <= each:
-        return cast(convolve(call, x, w), INT32)
+        return _whole(convolve(call, x, w))
     each = each // 8 * 8
     if not each or call.attribute("group", 1) > 1:
         return convolve(call, decoding(cast(x, INT32)), decoding(cast(w, INT32)))

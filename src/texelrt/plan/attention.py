@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+from itertools import permutations
+
 from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.expr import Expr
@@ -39,7 +43,7 @@ def find_attention(source: Contraction) -> Attention | None:
     return Attention(source.variables, exprs, (position, depth), zeroes, halves=halves)
 
 
-def _definition(load: Expr) -> Expr | None:
+def definition(load: Expr) -> Expr | None:
     source = load.data.source
     if not isinstance(source, Map) or any(expr.binds for expr in nodes(source.exprs)):
         return None
@@ -52,7 +56,7 @@ def _softmax_input(weights: Expr, position: Var) -> tuple[Expr, bool] | None:
     for _ in range(_REACH):
         if weights.op == "select" and weights.args[1] is ex.const(0, "f32"):
             test, _, weights = weights.args
-            if (_definition(test) if test.op == "load" else test) is not fn.is_nan(weights):
+            if (definition(test) if test.op == "load" else test) is not fn.is_nan(weights):
                 return None
             zeroes = True
         if weights.op != "load" or not isinstance(weights.data.source, Map):
@@ -64,11 +68,49 @@ def _softmax_input(weights: Expr, position: Var) -> tuple[Expr, bool] | None:
             if not whole_row or any(position in index.free for index in others):
                 return None
             return source.softmax_of[weights.indices], zeroes
-        inner = source.rounds[weights.indices] if source.rounds else _definition(weights)
+        if (score := _written_out(weights, position)) is not None:
+            return score, zeroes
+        inner = source.rounds[weights.indices] if source.rounds else definition(weights)
         if inner is None:
             return None
         weights = inner
     return None
+
+
+def _written_out(weights: Expr, position: Var) -> Expr | None:
+    """The `x` of `e / sum(e)`, where `e = exp(x - max(x))`."""
+    powers, total = _operands(weights, fn.divide, 2) or (None, None)
+    if powers is None or total is None or _term(total, position, "add") is not powers:
+        return None
+    shifted = _operands(powers, fn.exp, 1)
+    score, peak = shifted and _operands(shifted[0], operator.sub, 2) or (None, None)
+    return score if peak is not None and _term(peak, position, "max") is score else None
+
+
+def _viewed(load: Expr) -> Expr:
+    """What a chain of views leads to."""
+    while load.op == "load" and (inner := definition(load)) is not None and inner.op == "load":
+        load = inner
+    return load
+
+
+def _operands(load: Expr, function: Callable[..., Expr], count: int) -> list[Expr] | None:
+    """The loads that `function` was given, if that is how the element is computed."""
+    value = definition(load) if load.op == "load" else None
+    found = loads([value]) if value is not None else []
+    orders = permutations(found) if [x.type for x in found] == ["f32"] * count else ()
+    return next(([*map(_viewed, order)] for order in orders if function(*order) is value), None)
+
+
+def _term(load: Expr, position: Var, kind: str) -> Expr | None:
+    """The term at `position` of a reduction over all of its values."""
+    source = load.data.source
+    if position in load.free or not isinstance(source, Map) or source.value.op != "reduce":
+        return None
+    loop = substitute(source.value, source.variables, load.indices)
+    if loop.data != kind or [v.extent for v in loop.binds] != [position.extent]:
+        return None
+    return _viewed(substitute(loop.args[0], loop.binds, [Index.of(position)]))
 
 
 def _product_in(score: Expr) -> tuple[Expr, Expr] | None:
@@ -83,7 +125,7 @@ def _product_in(score: Expr) -> tuple[Expr, Expr] | None:
             # Under a mask, its indices could be out of range.
             hidden = loads(expr.args[1] for expr in nodes([score]) if expr.op == "masked")
             return None if nearest in hidden else (score, nearest)
-        score = Rewriter(replace={nearest: _definition(nearest)}.get)(score)
+        score = Rewriter(replace={nearest: definition(nearest)}.get)(score)
     return None
 
 

@@ -7,6 +7,7 @@ the variables of the kernels that make them.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,14 +15,16 @@ from texelrt.kernels.kernel import Kernel, Target, moving
 from texelrt.plan.attention import find_attention
 from texelrt.plan.drafts import Draft, Use, Weight, as_columns, inverse_order, weigh
 from texelrt.plan.folding import Folder, foldable
+from texelrt.plan.masks import Masks
 from texelrt.plan.outlining import Outliner, needs
 from texelrt.plan.updates import Updates, overwritten
+from texelrt.plan.vectors import is_brief, with_its_norm
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.sorting import LastPlaces
 from texelrt.primitives.tensor import Attention, Contraction, Fed, Known, Map, Primitive, Tensor
 from texelrt.primitives.walk import ancestors, reads, substitute
 from texelrt.sizes.index import Index, Var
-from texelrt.sizes.size import Size, exact_quotient, hint, product
+from texelrt.sizes.size import Size, exact_quotient, hint, product, same
 
 _CHEAP = 16  # operations that are quicker to repeat than to store and load
 _MOST_NODES = 600
@@ -55,7 +58,7 @@ class _Fuser:
         merge: bool,
         updates: Updates,
     ) -> None:
-        self.outliner = outliner
+        self.outliner, self.masks = outliner, Masks(outliner)
         self.outputs, self.target, self.folder, self.merge = set(outputs), target, folder, merge
         tensors = ancestors(outputs)
         self.constant = foldable(tensors) - self.outputs
@@ -63,13 +66,14 @@ class _Fuser:
         self.updates = updates
         self.started: dict[Tensor, int] = {}  # the place of each result's draft, from the last
         self.uses: dict[Tensor, dict[Use, None]] = {tensor: {} for tensor in outputs}
-        self.waiting = sorted((-tensor.serial, tensor) for tensor in self.uses)
+        self.waiting = sorted((-tensor.serial, 0, tensor) for tensor in self.uses)
+        self.arrivals = itertools.count(1)  # orders tensors that planning put in one place
         self.drafts: list[Draft] = []
         self.settled: set[tuple[Draft, Expr]] = set()
 
     def run(self) -> list[Kernel]:
         while self.waiting:
-            _, tensor = heapq.heappop(self.waiting)
+            *_, tensor = heapq.heappop(self.waiting)
             uses = list(self.uses.pop(tensor))
             self.settled.update((use.draft, use.load) for use in uses)
             self._place(tensor, uses)
@@ -83,7 +87,7 @@ class _Fuser:
             use.draft.reads.add(tensor)
             if tensor not in self.uses:
                 self.uses[tensor] = {}
-                heapq.heappush(self.waiting, (-tensor.serial, tensor))
+                heapq.heappush(self.waiting, (-tensor.serial, next(self.arrivals), tensor))
             self.uses[tensor][use] = None
 
     def _place(self, tensor: Tensor, uses: list[Use]) -> None:
@@ -115,11 +119,20 @@ class _Fuser:
         if attention and self._fits(attention) and self.target.has_schedule(tensor, attention):
             if tensor.rank == 4:
                 tensor.order = (0, 2, 1, 3)  # heads side by side, as the next product reads them
-            return attention
+            bounded = self.masks.bounded(tensor, attention)
+            return bounded if self._fits(bounded) else attention
         source = self.outliner.fit(tensor, source)
         if isinstance(source, Contraction) and not self.target.has_schedule(tensor, source):
-            return source.as_map()
+            merged = with_its_norm(source) if self._is_brief(tensor) else None
+            return merged if merged and self._can_read(needs(merged.exprs)) else source.as_map()
         return source
+
+    def _can_read(self, tensors: set[Tensor | None]) -> bool:
+        has_room = len(tensors) + 1 < self.target.capabilities.bindings
+        return has_room and tensors.isdisjoint(self.overwritten)
+
+    def _is_brief(self, tensor: Tensor) -> bool:
+        return self.merge and self.target.cooperates and is_brief(tensor, self.target.capabilities)
 
     def _fits(self, source: Attention) -> bool:
         capabilities = self.target.capabilities
@@ -173,6 +186,9 @@ class _Fuser:
             return False
         if tensor.order and any(isinstance(other.source, Fed) for other in sources):
             return False  # it is here to bring an input into the layout that a kernel wants
+        is_only_reader = self.merge and self.uses.keys().isdisjoint(sources)
+        if is_only_reader and any(use.operand for use in uses) and _ends_a_function(tensor, source):
+            return False
         if source.decodes or not (weight.cost or weight.loops):
             return True
         if not self.merge or any(use.operand for use in uses):
@@ -206,8 +222,10 @@ class _Fuser:
         """Whether a tensor with reductions can be computed once for each row of its one reader."""
         draft, load = uses[0].draft, uses[0].load
         rows = set(load.free)
-        if draft.core or any(use.load is not load or use.masked for use in uses):
+        if draft.core or any(use.load.free != load.free or use.masked for use in uses):
             return False
+        if len({use.load for use in uses}) > 1:  # as when a rotary embedding reads two sums
+            return self._joins_twice(tensor, uses)
         if not rows <= set(draft.variables) or draft.rows not in (None, rows):
             return False
         if hint(product(v.extent for v in rows)) > hint(tensor.size):
@@ -218,6 +236,12 @@ class _Fuser:
         # One workgroup to a row would leave the device idle if there are few long ones.
         idle = hint(tensor.size) < 64 and hint(product(v.extent for v in columns)) > 2**15
         return self.target.cooperates and not idle and as_columns(source.value, columns) is not None
+
+    def _joins_twice(self, tensor: Tensor, uses: list[Use]) -> bool:
+        draft, rows = uses[0].draft, set(uses[0].load.free)
+        whole = rows == set(moving(draft.variables)) and draft.rows in (None, rows)
+        once = hint(draft.out.size) <= hint(tensor.size) and not any(use.loops for use in uses)
+        return whole and once and len({use.load for use in uses}) == 2 and self._is_brief(tensor)
 
     def _place_core(self, tensor: Tensor, source: Primitive, uses: list[Use]) -> None:
         order = self._as_core(tensor, source, uses)
@@ -233,7 +257,7 @@ class _Fuser:
         draft.checks |= _reports(source)
         space = moving((*source.variables, *source.loops))
         for expr in source.exprs:
-            is_score = isinstance(source, Attention) and expr is source.score
+            is_score = isinstance(source, Attention) and expr in (source.score, source.plain_score)
             scores = moving((*source.variables[:-1], source.loops[0]))
             self._note(expr, Use(draft, expr, scores if is_score else space, operand=not is_score))
 
@@ -253,6 +277,17 @@ class _Fuser:
         if not self._has_room(use, tensor, reads(source.exprs), weight):
             return None
         return inverse_order(use.load, draft.variables)
+
+
+def _ends_a_function(tensor: Tensor, source: Map) -> bool:
+    """Whether it scales what would otherwise be stored, and so can be stored in its place."""
+    found = reads(source.exprs)
+    if source.value.op != "mul" or source.decodes or len(found) != 1:
+        return False
+    inner = found[0].source
+    if not isinstance(inner, Map) or inner.decodes or inner.softmax_of is not None:
+        return False
+    return same(found[0].size, tensor.size) and weigh(inner.value).cost > 0
 
 
 def _reports(source: Primitive) -> bool:

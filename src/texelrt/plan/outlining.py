@@ -24,6 +24,7 @@ from texelrt.sizes.size import Dim, ceil_div, hint, product
 LONGEST_EMULATED = 2**14
 _LONGEST = 2**17
 _CHUNK = 4096
+_SHARE = 1024  # of a sum that workgroups share
 _FOLD_KERNELS = 16
 _MOST_UNROLLED = 32
 _MOST_GROWTH = 16  # of a stored part over all that its kernel reads and writes
@@ -146,8 +147,9 @@ class Outliner:
 
     def _shortened(self, owner: Tensor, source: Primitive) -> Primitive | None:
         if isinstance(source, Contraction):
-            too_long = _length(source.loops) > self.longest
-            return self._product_in_chunks(owner, source) if too_long else None
+            if _length(source.loops) > self.longest:
+                return self._product_in_chunks(owner, source, _CHUNK)
+            return self._product_in_chunks(owner, source, _SHARE) if self._idles(owner) else None
         for loop in nodes(source.exprs):
             if not loop.binds or (loop.op == "fold" and not self.capabilities.emulated):
                 continue
@@ -158,6 +160,15 @@ class Outliner:
                     return swap(source, loop, shorten(owner, loop, live))
         return None
 
+    def _idles(self, owner: Tensor) -> bool:
+        """Whether a product has too few results to occupy the cores, and a long sum to share."""
+        assert isinstance(owner.source, Contraction)
+        depth, cores = _length(owner.source.loops), self.capabilities.parallelism
+        if not (isinstance(depth, int) and isinstance(owner.size, int)):
+            return False
+        is_vector = max(map(hint, owner.shape), default=1) == owner.size
+        return depth >= 8 * _SHARE and owner.size <= cores * (2 if is_vector else 128)
+
     def _reduce_in_chunks(self, owner: Tensor, loop: Expr, live: Expr) -> Expr:
         chunk, step = Var(ceil_div(_length(loop.binds), _CHUNK)), Var(_CHUNK)
         nothing = ex.identity(loop.data, loop.type)
@@ -166,19 +177,19 @@ class Outliner:
         parts = self.store(owner, ex.reduce_over(loop.data, [step], term), [chunk])
         return ex.reduce_over(loop.data, [chunk], parts)
 
-    def _product_in_chunks(self, owner: Tensor, source: Contraction) -> Map:
-        chunks = ceil_div(_length(source.loops), _CHUNK)
+    def _product_in_chunks(self, owner: Tensor, source: Contraction, length: int) -> Map:
+        chunks = ceil_div(_length(source.loops), length)
 
         def factors(at: tuple[Index, ...], summed: tuple[Index, ...]) -> tuple[Expr, Expr]:
             a, b = (
                 _term(substitute(x, source.variables, at[1:]), source.loops, position, 0)
                 for x in source.exprs
-                for position in [at[0] * _CHUNK + summed[0]]
+                for position in [at[0] * length + summed[0]]
             )
             return a, b
 
         order = (0, *(axis + 1 for axis in axes_in_memory(owner)))
-        parts = contraction((chunks, *owner.shape), owner.dtype, [_CHUNK], factors, order)
+        parts = contraction((chunks, *owner.shape), owner.dtype, [length], factors, order)
         assert isinstance(parts.source, Contraction)
         parts.source.halves = source.halves
         self.adopt(owner, parts)

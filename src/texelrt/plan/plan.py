@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from texelrt.cache import DiskCache
@@ -91,8 +91,9 @@ def make_plan(
 def words_for(kernel: Kernel) -> str:
     """The start of a shader's key: the ops that do the work."""
     working = [tensor for tensor, works in kernel.fused.items() if works] or list(kernel.fused)
-    words = dict.fromkeys(tensor.origin.word for tensor in working if tensor.origin)
-    return "_".join(["attention"] * isinstance(kernel.core, Attention) + [*words]) or "copy"
+    words = ["attention"] * isinstance(kernel.core, Attention)
+    words += (tensor.origin.word for tensor in working if tensor.origin)
+    return "_".join(dict.fromkeys(words)) or "copy"
 
 
 def _steps(
@@ -102,16 +103,15 @@ def _steps(
     texts = [kernel.describe() for kernel in kernels]
     recipes = [(words_for(k), *text.lines) for k, text in zip(kernels, texts, strict=True)]
     originals: dict[Recipe, list[Tensor]] = {}
-    for recipe, text in zip(recipes, texts, strict=True):
+    firsts: dict[Recipe, Kernel] = {}
+    for recipe, text, kernel in zip(recipes, texts, kernels, strict=True):
         originals.setdefault(recipe, text.tensors)
+        firsts.setdefault(recipe, kernel)
     saved = SavedPrograms(cache, scope, target, originals) if cache and cache.folder else None
     made = saved.load() if saved else {}
     missed, steps = not made, []
+    made |= _scheduled({r: kernel for r, kernel in firsts.items() if r not in made}, target)
     for kernel, text, recipe in zip(kernels, texts, recipes, strict=True):
-        if recipe not in made:
-            made[recipe] = target.schedule(kernel, recipe[0])
-            for program in made[recipe] if target.capabilities.emulated else ():
-                work.check_passes(program)
         mine: dict[Tensor | None, Tensor] = dict(zip(originals[recipe], text.tensors, strict=True))
         # Scratch tensors that a schedule made stay shared: its dispatches never overlap another's.
         for program in made[recipe]:
@@ -120,3 +120,19 @@ def _steps(
     if saved and missed:
         saved.save(made)
     return steps
+
+
+def _scheduled(
+    kernels: Mapping[Recipe, Kernel], target: Target, retries: int = 3
+) -> dict[Recipe, list[Dispatch]]:
+    """A kernel that spills is scheduled again, as if the device had fewer registers."""
+    made = {recipe: target.schedule(kernel, recipe[0]) for recipe, kernel in kernels.items()}
+    programs = [program for some in made.values() for program in some]
+    for program in programs if target.capabilities.emulated else ():
+        work.check_passes(program)
+    if programs and retries and isinstance(target, ComputeTarget) and target.probe:
+        keys = target.probe.spilling([program.shader for program in programs])
+        again = {r: kernels[r] for r, some in made.items() if keys & {x.shader.key for x in some}}
+        leaner = target.with_registers(target.capabilities.registers * 3 // 4)
+        made |= _scheduled(again, leaner, retries - 1)
+    return made

@@ -11,7 +11,7 @@ from texelrt.primitives.walk import nodes
 from texelrt.shader.ir import Value
 from texelrt.sizes.size import Dim, product
 
-# Operations for each core: half a second of an integrated GPU that does 100 GFLOP/s on twelve.
+# Operations for each slow core: half a second of a GPU that does 100 GFLOP/s on twelve.
 DISPATCH_WORK = 2**32
 _PER_ELEMENT = 32  # what moving an element costs, in operations
 _MOST_PASSES = 65535
@@ -34,11 +34,14 @@ def flops(kernel: Kernel) -> Dim:
 
 def work(kernel: Kernel) -> Dim:
     """A rough cost. A reduction outside a tiled product waits for memory at each term."""
-    return flops(kernel) * (1 if kernel.core else 4) + kernel.size * _PER_ELEMENT
+    operations = flops(kernel) * (1 if kernel.core else 4)
+    if kernel.core and kernel.core.halves:
+        operations //= 4  # matrix units
+    return operations + kernel.size * _PER_ELEMENT
 
 
 def dispatch_budget(capabilities: Capabilities) -> int:
-    return DISPATCH_WORK * capabilities.parallelism * (4 if capabilities.matrix else 1)
+    return DISPATCH_WORK * capabilities.strength
 
 
 def check_passes(program: Dispatch) -> None:

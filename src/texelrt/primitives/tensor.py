@@ -114,7 +114,8 @@ class Attention(Primitive):
 
     `variables` end with the query's position and the value's channel. `loops` are the key's
     position and channel. `exprs` are the query, the key, the value and the score, which reads the
-    dot product as `DOT`.
+    dot product as `DOT`. Where the score has a mask that `plan.masks` can read, five more follow:
+    the score of a key that the mask leaves alone, and the four `bounds`.
     """
 
     zero_if_all_masked: bool = False
@@ -123,8 +124,21 @@ class Attention(Primitive):
     def score(self) -> Expr:
         return self.exprs[3]
 
+    @property
+    def plain_score(self) -> Expr:
+        return self.exprs[4 if self.bounds else 3]
+
+    @property
+    def bounds(self) -> tuple[Expr, ...]:
+        """The start and end of the keys that count, and of those that have the plain score.
+
+        They hold for a run of `BOUNDED_QUERIES`.
+        """
+        return self.exprs[5:]
+
 
 DOT = ex.given("dot", "f32")
+BOUNDED_QUERIES = 16
 
 
 class Tensor:
@@ -133,7 +147,7 @@ class Tensor:
         self.dtype = dtype
         self.type = types.compute_type(dtype)
         self.source = source
-        self.serial = next(_serials)  # ascending in the order of computation
+        self.serial: float = next(_serials)  # ascending in the order of computation
         # Axes from outermost to innermost in memory. An op may wish for one; the planner decides.
         self.order: tuple[int, ...] | None = None
         self.storage: Any = None  # how it is stored, once the planner has chosen

@@ -209,7 +209,7 @@ class _Origin(NamedTuple):
     word: str
 
 
-def _credit(outputs: Sequence[Tensor | None], call: Call, since: int | None = None) -> None:
+def _credit(outputs: Sequence[Tensor | None], call: Call, since: float | None = None) -> None:
     """Marks the tensors that a node made, so that kernels can name their nodes."""
     origin = _Origin(call.label, call.word)
     waiting = [tensor for tensor in outputs if tensor is not None]

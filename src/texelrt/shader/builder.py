@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -233,6 +233,31 @@ class Builder:
             args = (self.value(start), self.value(stop), self.value(step))
             with self._nested("loop", "i32", args, hint) as counter:
                 yield counter
+
+    def mark(self) -> int:
+        return len(self._blocks[-1])
+
+    def since(self, mark: int) -> list[Value]:
+        return self._blocks[-1][mark:]
+
+    def reorder(self, mark: int, first: Iterable[Value]) -> None:
+        """Brings values forward, each just after what it needs. Few drivers move code so far.
+
+        The caller keeps effects in order, and a nested block after what it uses.
+        """
+        block, written = self._blocks[-1], self.since(mark)
+        del block[mark:]
+        waiting = set(written)
+
+        def place(value: Value) -> None:
+            if value in waiting:
+                waiting.remove(value)
+                for arg in value.args:
+                    place(arg)
+                block.append(value)
+
+        for value in [*first, *written]:
+            place(value)
 
     def finish(self, words: str, uniforms: int) -> Shader:
         body = _used(self._blocks[0], set())

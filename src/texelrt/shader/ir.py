@@ -1,14 +1,15 @@
 """The shader IR: typed values in static single assignment, inside structured control flow.
 
 A type is `bool`, `i32`, `u32` or `f32`, a vector such as `u32x4`, or a cooperative matrix such as
-`matrix:a:16:16` (its use is `a` or `b` in f16, or `sum` in f32). Arithmetic is on scalars: vectors
-exist only to move data. The ops are:
+`matrix:a:16:16` (its use is `a` or `b` in f16, `sum` in f32, or `half`, a sum in f16). Arithmetic
+is on scalars: vectors exist only to move data. The ops are:
 
 | op | args | data |
 |---|---|---|
 | `const` | | the number; the bits, for a float |
 | `uniform` | | which i32 of the uniform block |
-| `builtin` | | `group_x`, `group_y`, `groups_x`, `local_index`, `subgroup` or `lane` |
+| `builtin` | | `group_x`, `group_y`, `groups_x`, `local_index` |
+| `builtin`, with subgroups | | `subgroup`, `subgroup_size` or `lane` |
 | `builtin`, in a fragment shader | | `fragment_x` or `fragment_y`, in whole texels |
 | those of `primitives.scalar`, `select`, `cast`, `bitcast` | operands | |
 | `udiv`, `urem` | two i32, taken as unsigned | |
@@ -21,6 +22,10 @@ exist only to move data. The ops are:
 | `output`, which sets this fragment's texel; `discard` | a texel; | a `Memory`; |
 | `atomic_max` | index, a u32 | a `Memory` that the shader does not otherwise use |
 | `shuffle_xor` | a u32 | the lane mask |
+| `any`, over the subgroup; `subgroup_barrier` | a bool; | |
+| `matrix_of`, and `extract` to undo it | this invocation's components of a `sum` | |
+| `matrix_length`: how many those are | a matrix | |
+| `matrix_halves`, which gives a `half` | a `sum` | |
 | `matrix_zero`; `matrix_multiply_add` | ; a, b, sum | |
 | `matrix_load`; `matrix_store` | index, stride; and the matrix | a `Memory`, whether by columns |
 | `barrier` | | |
@@ -147,6 +152,10 @@ def vector_type(scalar: str, count: int) -> str:
     return scalar if count == 1 else f"{scalar}x{count}"
 
 
+def is_buffer_load(value: Value) -> bool:
+    return value.op == "load" and value.data.space == "buffer" and not value.data.writable
+
+
 def walk(body: list[Value]) -> Iterator[Value]:
     for value in body:
         yield value
@@ -164,7 +173,7 @@ class Shader:
     bindings: list[Memory] = field(default_factory=list)
     variables: list[Memory] = field(default_factory=list)
     uniforms: int = 0
-    subgroup: int = 0  # the size of full subgroups that it relies on, if any
+    subgroup: int = 0  # the size of full subgroups that it relies on, if any; see `Capabilities`
 
     @cached_property
     def text(self) -> str:
@@ -204,7 +213,7 @@ class _Printer:
             elif value.op in ("uniform", "builtin"):
                 self.names[value] = f"size[{value.data}]" if value.op == "uniform" else value.data
             elif value.op == "extract":
-                self.names[value] = f"{args[0]}.{'xyzw'[value.data]}"
+                self.names[value] = f"{args[0]}[{value.data}]"
             else:
                 self.names[value] = f"v{len(self.names)}"
                 yield indent + self._statement(value, args)

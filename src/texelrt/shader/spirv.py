@@ -63,6 +63,7 @@ _CASTS = {
 _BUILTINS = {
     "groups_x": (24, 0), "group_x": (26, 0), "group_y": (26, 1), "group_z": (26, 2),
     "local_index": (29, None), "subgroup": (40, None), "lane": (41, None),
+    "subgroup_size": (36, None),
 }  # fmt: skip
 _ACQUIRE_RELEASE_WORKGROUP = 0x8 | 0x100
 _MAKE_AVAILABLE, _MAKE_VISIBLE, _NON_PRIVATE = 0x8, 0x10, 0x20
@@ -75,6 +76,7 @@ class Dialect:
     keeps_nan: bool = False  # SignedZeroInfNanPreserve
     rounds_halves: bool = False  # Float16 with RoundingModeRTE; PackHalf2x16 may round toward zero
     no_contraction: bool = True  # if not, operands are hidden, as in the other languages
+    subgroup_barriers: bool = True  # if not, a subgroup runs in lockstep and needs none
 
 
 def write(shader: Shader, dialect: Dialect) -> bytes:
@@ -198,7 +200,7 @@ class _Writer:
             self.variables[builtin] = self.module.variable(Storage.Input, self.module.type(type))
             self.module.decorate(self.variables[builtin], Decoration.BuiltIn, builtin)
             self.inputs.append(self.variables[builtin])
-        if name in ("subgroup", "lane"):
+        if name in ("subgroup", "subgroup_size", "lane"):
             self.module.capabilities.add(Capability.GroupNonUniform)
         whole = self.result(Op.Load, type, self.variables[builtin])
         return (
@@ -305,9 +307,20 @@ class _Writer:
             Op.AtomicUMax, "u32", self.place(value.data, "u32", index), scope, relaxed, word
         )
 
-    def write_barrier(self, value: Value) -> None:
-        scope = self.module.number(SCOPE_WORKGROUP)
+    def write_barrier(self, value: Value, among: int = SCOPE_WORKGROUP) -> None:
+        scope = self.module.number(among)
         self.emit(Op.ControlBarrier, scope, scope, self.module.number(_ACQUIRE_RELEASE_WORKGROUP))
+
+    def write_subgroup_barrier(self, value: Value) -> None:
+        if self.dialect.subgroup_barriers:
+            self.write_barrier(value, SCOPE_SUBGROUP)
+        else:
+            operands = SCOPE_SUBGROUP, _ACQUIRE_RELEASE_WORKGROUP
+            self.emit(Op.MemoryBarrier, *map(self.module.number, operands))
+
+    def write_any(self, value: Value, test: int) -> int:
+        self.module.capabilities.add(Capability.GroupNonUniformVote)
+        return self.result(Op.GroupNonUniformAny, "bool", self.module.number(SCOPE_SUBGROUP), test)
 
     def write_shuffle_xor(self, value: Value, word: int) -> int:
         self.module.capabilities.add(Capability.GroupNonUniformShuffle)
@@ -317,6 +330,19 @@ class _Writer:
     def write_matrix_zero(self, value: Value) -> int:
         zero = self.module.constant(Op.Constant, "f32", 0)
         return self.module.constant(Op.ConstantComposite, value.type, zero)
+
+    def write_matrix_of(self, value: Value, *components: int) -> int:
+        matrix = self.write_matrix_zero(value)
+        for at, component in enumerate(components):
+            matrix = self.result(Op.CompositeInsert, value.type, component, matrix, at)
+        return matrix
+
+    def write_matrix_length(self, value: Value, matrix: int) -> int:
+        type = self.module.type(value.args[0].type)
+        return self.result(Op.CooperativeMatrixLengthKHR, "u32", type)
+
+    def write_matrix_halves(self, value: Value, matrix: int) -> int:
+        return self.result(Op.FConvert, value.type, matrix)
 
     def write_matrix_load(self, value: Value, index: int, stride: int) -> int:
         memory, by_columns = value.data

@@ -44,6 +44,7 @@ class Op(IntEnum):
     MemberDecorate = 72
     CompositeConstruct = 80
     CompositeExtract = 81
+    CompositeInsert = 82
     ImageFetch = 95
     ImageWrite = 99
     ConvertFToU = 109
@@ -85,6 +86,7 @@ class Op(IntEnum):
     BitwiseAnd = 199
     Not = 200
     ControlBarrier = 224
+    MemoryBarrier = 225
     AtomicUMax = 239
     Phi = 245
     LoopMerge = 246
@@ -93,17 +95,20 @@ class Op(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
+    GroupNonUniformAny = 335
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixStoreKHR = 4458
     CooperativeMatrixMulAddKHR = 4459
+    CooperativeMatrixLengthKHR = 4460
 
 
 class Capability(IntEnum):
     Shader = 1
     Float16 = 9
     GroupNonUniform = 61
+    GroupNonUniformVote = 62
     GroupNonUniformShuffle = 65
     SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
@@ -139,7 +144,7 @@ SCOPE_DEVICE = 1
 SCOPE_WORKGROUP = 2
 SCOPE_SUBGROUP = 3
 _VERSION = 0x00010300  # 1.3, which Vulkan 1.1 takes
-_MATRIX_USES = ("a", "b", "sum")
+_MATRIX_USES = {"a": 0, "b": 1, "sum": 2, "half": 2}
 
 
 def string(text: str) -> tuple[int, ...]:
@@ -189,7 +194,7 @@ class Module:
             _, use, rows, columns = name.split(":")
             self.capabilities |= {Capability.CooperativeMatrixKHR, Capability.VulkanMemoryModel}
             self.extensions |= {"SPV_KHR_cooperative_matrix", "SPV_KHR_vulkan_memory_model"}
-            numbers = (SCOPE_SUBGROUP, int(rows), int(columns), _MATRIX_USES.index(use))
+            numbers = (SCOPE_SUBGROUP, int(rows), int(columns), _MATRIX_USES[use])
             element = self.type("f32" if use == "sum" else "f16")
             return self.declare(Op.TypeCooperativeMatrixKHR, element, *map(self.number, numbers))
         if width(name) > 1:

@@ -19,6 +19,7 @@ _BUILTINS = {
     "groups_x": ("num_workgroups", "vec3<u32>", ".x"),
     "local_index": ("local_invocation_index", "u32", ""),
     "subgroup": ("subgroup_id", "u32", ""),
+    "subgroup_size": ("subgroup_size", "u32", ""),
     "lane": ("subgroup_invocation_id", "u32", ""),
 }
 

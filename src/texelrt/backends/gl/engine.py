@@ -10,6 +10,7 @@ import numpy as np
 
 from texelrt.backends.base import Arrays, Data, Executable, Options
 from texelrt.backends.buffers import weight_bytes, weight_key
+from texelrt.backends.facts import Report, facts_of
 from texelrt.backends.faults import explained
 from texelrt.backends.gl import packing
 from texelrt.backends.gl.gpu import Gpu
@@ -70,6 +71,7 @@ class GlEngine:
             binding_bytes=2**29,  # drivers refuse larger textures, whatever their edges
             binding_elements=edges.longest**2,  # at worst, padding leaves one to a texel
             half_storage=gpu.has_halves,
+            strength=facts_of(Report(0, gpu.device.kind, gpu.device.name)).strength,
             emulated=gpu.device.kind == "software",
         )
         self.target: Target = FragmentTarget(capabilities.without(flags.disable), flags.pack, edges)

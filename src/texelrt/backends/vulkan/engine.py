@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,23 +15,27 @@ from texelrt.backends.placing import Arenas
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
 from texelrt.backends.vulkan.images import ImageMemory
-from texelrt.backends.vulkan.pipelines import Compiler
+from texelrt.backends.vulkan.pipelines import Compiler, Pipeline
 from texelrt.backends.vulkan.replay import Replay, Resources
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.images import PACKED_DIMS
-from texelrt.kernels.kernel import Capabilities, Target
+from texelrt.kernels.kernel import Capabilities, Probe, Target
 from texelrt.plan.flat import FlatPlan
 from texelrt.plan.images import ImageTarget
+from texelrt.shader.ir import Shader
 
 
 class VulkanEngine:
     def __init__(self, gpu: Gpu, options: Options) -> None:
         flags, stats = options.flags, options.stats
         capabilities = gpu.physical.capabilities.without(flags.disable)
-        self.target: Target = _target(capabilities, gpu.physical.limits, options)
+        target = _target(capabilities, gpu.physical.limits, options)
+        self.target: Target = target
         self._gpu = gpu
         compiler = Compiler(gpu, options.cache)
         self._shaders = ShaderStore(options, compiler.compile, restore=compiler.restore)
+        if gpu.physical.reports_spills:
+            target.probe = Probe(partial(_spilling, self._shaders))
         queue = Queue(gpu, stats)
         block_bytes = gpu.physical.block_bytes
 
@@ -61,7 +66,12 @@ class VulkanEngine:
         self._resources.free()
 
 
-def _target(capabilities: Capabilities, limits: Any, options: Options) -> Target:
+def _spilling(store: ShaderStore[Pipeline], shaders: Sequence[Shader]) -> set[str]:
+    store.prepare(shaders)
+    return {shader.key for shader in shaders if store.compiled[shader.key].spills}
+
+
+def _target(capabilities: Capabilities, limits: Any, options: Options) -> ComputeTarget:
     flags = options.flags
     literal_sizes = not flags.shape_uniforms
     if flags.storage != "texture":

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
+from dataclasses import replace
 from typing import Any
 
 from texelrt.backends.base import Device
+from texelrt.backends.facts import Report, facts_of
 from texelrt.backends.vulkan.api import CURE, NULL, Structs, check, ffi, lib, listed, vk
 from texelrt.errors import DeviceError
 from texelrt.kernels.kernel import Capabilities
@@ -27,6 +28,9 @@ _FEATURES = {
         ["subgroupSizeControl", "computeFullSubgroups"],
     ),
 }
+_STATISTICS = "VK_KHR_pipeline_executable_properties"
+_FOR_MATRICES = set(_FEATURES)
+_FEATURES[_STATISTICS] = "PipelineExecutablePropertiesFeaturesKHR", ["pipelineExecutableInfo"]
 _PLAIN_EXTENSIONS = ("VK_KHR_shader_float_controls", "VK_KHR_portability_subset")
 
 
@@ -82,8 +86,14 @@ class Physical:
         self.sets_subgroup_size = False
         self.block_bytes = min(2**31, self._query("Maintenance3Properties").maxMemoryAllocationSize)
         self.kind = _KINDS[properties.deviceType]
-        self.dialect = self._dialect()
-        self.capabilities = self._capabilities()
+        self.facts = facts_of(self._report())
+        self.reports_spills = self.facts.reports_spills and _STATISTICS in self._features
+        self.dialect = replace(
+            self._dialect(),
+            no_contraction=self.facts.no_contraction,
+            subgroup_barriers=self.facts.subgroup_barriers,
+        )
+        self.capabilities = self.facts.applied(self._limits())
         name, driver = _text(properties.deviceName), self._driver()
         self.device = Device("vulkan", index, name, self.kind, driver, self._names(), self._bytes())
 
@@ -127,26 +137,51 @@ class Physical:
             halves and bool(controls.shaderRoundingModeRTEFloat16),
         )
 
-    def _capabilities(self) -> Capabilities:
+    def _report(self) -> Report:
+        """A struct of an extension that is not offered must not be asked for."""
+
+        def read(extension: str, struct: str, member: str) -> int:
+            return int(getattr(self._query(struct), member)) if extension in self._offered else 0
+
+        sizes = "VK_EXT_subgroup_size_control", "SubgroupSizeControlProperties"
+        dots = "VK_KHR_shader_integer_dot_product", "ShaderIntegerDotProductProperties"
+        amd = functools.partial(read, "VK_AMD_shader_core_properties", "ShaderCorePropertiesAMD")
+        arrays = amd("shaderEngineCount") * amd("shaderArraysPerEngineCount")
+        return Report(
+            self.properties.vendorID,
+            self.kind,
+            _text(self.properties.deviceName),
+            read("VK_KHR_driver_properties", "DriverProperties", "driverID"),
+            (read(*sizes, "minSubgroupSize"), read(*sizes, "maxSubgroupSize")),
+            arrays * amd("computeUnitsPerShaderArray")
+            or read("VK_NV_shader_sm_builtins", "ShaderSMBuiltinsPropertiesNV", "shaderSMCount"),
+            amd("vgprsPerSimd"),
+            bool(read(*dots, "integerDotProduct4x8BitPackedMixedSignednessAccelerated")),
+        )
+
+    def _limits(self) -> Capabilities:
         limits = self.limits
         subgroup, most_subgroups = self._subgroups()
         invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+        shapes = self._matrices(vk.VK_COMPONENT_TYPE_FLOAT32_KHR) if subgroup else []
+        matrix = min(shapes, key=lambda shape: sum(abs(size - 16) for size in shape), default=None)
         return Capabilities(
             invocations=min(invocations, subgroup * most_subgroups or invocations),
             shared_bytes=limits.maxComputeSharedMemorySize,
             bindings=min(limits.maxPerStageDescriptorStorageBuffers, 24),
             binding_bytes=min(limits.maxStorageBufferRange, self.block_bytes) // 256 * 256,
             subgroup=subgroup,
-            matrix=self._matrix() if subgroup else None,
+            matrix=matrix,
+            half_sums=matrix in self._matrices(vk.VK_COMPONENT_TYPE_FLOAT16_KHR),
             rounds_halves=self.dialect.rounds_halves,
-            parallelism=self._cores(),
             emulated=self.kind == "software",
         )
 
     def _subgroups(self) -> tuple[int, int]:
         """A size that we can be sure of, and how many such subgroups a workgroup may have."""
         basics, compute = self._query("SubgroupProperties"), vk.VK_SHADER_STAGE_COMPUTE_BIT
-        shuffles = basics.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        wanted = vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT | vk.VK_SUBGROUP_FEATURE_VOTE_BIT
+        shuffles = basics.supportedOperations & wanted == wanted
         if not (shuffles and basics.supportedStages & compute):
             return 0, 0
         if "VK_EXT_subgroup_size_control" not in self._features:
@@ -154,38 +189,27 @@ class Physical:
         control = self._query("SubgroupSizeControlProperties")
         self.sets_subgroup_size = bool(control.requiredSubgroupSizeStages & compute)
         if self.sets_subgroup_size:
-            size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
+            size = min(
+                max(self.facts.preferred_subgroup, control.minSubgroupSize), control.maxSubgroupSize
+            )
             return size, control.maxComputeWorkgroupSubgroups
         fixed = control.minSubgroupSize == control.maxSubgroupSize
         return (basics.subgroupSize, 1024) if fixed else (0, 0)
 
-    def _matrix(self) -> tuple[int, int, int] | None:
-        if len(self._features) < len(_FEATURES):
-            return None
+    def _matrices(self, sums: int) -> list[tuple[int, int, int]]:
+        """The shapes in which it multiplies halves into sums of that type."""
+        if not _FOR_MATRICES.issubset(self._features):
+            return []
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance(), name.encode()))
-        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-        offered = listed(function, "VkCooperativeMatrixPropertiesKHR", self.handle)
-        shapes = [
+        half = vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+        return sorted(
             (m.MSize, m.NSize, m.KSize)
-            for m in offered
-            if (m.AType, m.BType, m.CType, m.ResultType) == (half, half, single, single)
+            for m in listed(function, "VkCooperativeMatrixPropertiesKHR", self.handle)
+            if (m.AType, m.BType, m.CType, m.ResultType) == (half, half, sums, sums)
             and m.scope == vk.VK_SCOPE_SUBGROUP_KHR
             and not (m.MSize % 8 or m.NSize % 8 or m.KSize % 8)
-        ]
-        return min(shapes, key=lambda shape: sum(abs(size - 16) for size in shape), default=None)
-
-    def _cores(self) -> int:
-        if "VK_NV_shader_sm_builtins" in self._offered:
-            return int(self._query("ShaderSMBuiltinsPropertiesNV").shaderSMCount)
-        if "VK_AMD_shader_core_properties" in self._offered:
-            core = self._query("ShaderCorePropertiesAMD")
-            return int(
-                core.shaderEngineCount
-                * core.shaderArraysPerEngineCount
-                * core.computeUnitsPerShaderArray
-            )
-        return {"software": os.cpu_count() or 1, "discrete": 32}.get(self.kind, 12)
+        )
 
     def _driver(self) -> str:
         if "VK_KHR_driver_properties" not in self._offered:

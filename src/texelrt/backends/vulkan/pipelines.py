@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import Buffer, Gpu
 from texelrt.backends.vulkan.images import Image
+from texelrt.backends.vulkan.statistics import spills, statistics
 from texelrt.cache import DiskCache, code_digest
 from texelrt.errors import DeviceError
 from texelrt.shader import spirv
@@ -19,6 +21,7 @@ from texelrt.shader.ir import Memory, Shader
 _UNIFORM, _STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 _SAMPLED, _IMAGE = vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE, vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE
 _REQUIRE_FULL_SUBGROUPS = 0x2  # the package has no value for this flag
+_HEAD = struct.Struct("<IQ")  # of a cache entry: the length of its SPIR-V, and its spills
 Range = tuple[Buffer, int, int]  # a buffer, an offset and a size
 
 
@@ -28,6 +31,7 @@ class Pipeline:
     layout: Any
     set_layout: Any
     kinds: Sequence[int]  # of its descriptors
+    spills: int = 0  # registers, or bytes of them, where the driver tells
 
     def destroy(self, gpu: Gpu) -> None:
         lib.vkDestroyPipeline(gpu.handle, self.handle, NULL)
@@ -38,8 +42,10 @@ class Pipeline:
 class Compiler:
     """Keeps each shader's SPIR-V on disk, with what the driver made of it."""
 
-    def __init__(self, gpu: Gpu, cache: DiskCache) -> None:
-        self._gpu, self._cache = gpu, cache
+    def __init__(self, gpu: Gpu, cache: DiskCache, flags: int = 0) -> None:
+        self._gpu, self._cache, self._flags = gpu, cache, flags
+        if gpu.physical.reports_spills:
+            self._flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
         physical, facts = gpu.physical, gpu.physical.properties
         self._driver = (
             f"{physical.device} {facts.vendorID} {facts.deviceID} {facts.driverVersion} "
@@ -52,20 +58,24 @@ class Compiler:
     def compile(self, shader: Shader) -> Pipeline:
         code = spirv.write(shader, self._gpu.physical.dialect)
         with _driver_cache(self._gpu, b"") as made:
-            pipeline = _pipeline(self._gpu, shader, code, made)
+            pipeline = _pipeline(self._gpu, shader, code, made, self._flags)
+            if self._gpu.physical.reports_spills:
+                pipeline = replace(pipeline, spills=spills(statistics(self._gpu, pipeline.handle)))
             if self._cache.folder:
-                entry = len(code).to_bytes(4, "little") + code + _data(self._gpu, made)
-                self._cache.put(self._key(shader), entry)
+                head = _HEAD.pack(len(code), pipeline.spills)
+                self._cache.put(self._key(shader), head + code + _data(self._gpu, made))
         return pipeline
 
     def restore(self, shader: Shader) -> Pipeline | None:
         entry = self._cache.get(self._key(shader)) if self._cache.folder else None
         if entry is None:
             return None
-        end = 4 + int.from_bytes(entry[:4], "little")
+        length, spilled = _HEAD.unpack_from(entry)
+        end = _HEAD.size + length
         try:
             with _driver_cache(self._gpu, entry[end:]) as made:
-                return _pipeline(self._gpu, shader, entry[4:end], made)
+                pipeline = _pipeline(self._gpu, shader, entry[_HEAD.size : end], made, self._flags)
+                return replace(pipeline, spills=spilled)
         except DeviceError:
             return None
 
@@ -113,7 +123,7 @@ def _layouts(gpu: Gpu, kinds: Sequence[int]) -> tuple[Any, Any]:
     return create("PipelineLayout", gpu.handle, info), set_layout
 
 
-def _pipeline(gpu: Gpu, shader: Shader, code: bytes, made: Any) -> Pipeline:
+def _pipeline(gpu: Gpu, shader: Shader, code: bytes, made: Any, flags: int) -> Pipeline:
     new = Structs()
     info = new(
         "VkShaderModuleCreateInfo", codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code)
@@ -124,6 +134,7 @@ def _pipeline(gpu: Gpu, shader: Shader, code: bytes, made: Any) -> Pipeline:
     info = new(
         "VkComputePipelineCreateInfo", stage=_stage(new, gpu, shader, module)[0], layout=layout
     )
+    info.flags = flags
     result = lib.vkCreateComputePipelines(gpu.handle, made, 1, info, NULL, handle)
     lib.vkDestroyShaderModule(gpu.handle, module, NULL)
     pipeline = Pipeline(handle[0], layout, set_layout, kinds)

@@ -17,7 +17,7 @@ from texelrt.backends.phases import Phase, Phases
 from texelrt.backends.placing import Arenas, Placing
 from texelrt.backends.status import StatusWords
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
-from texelrt.backends.vulkan.gpu import COMPUTE, HOST, Buffer, Copy, Queue
+from texelrt.backends.vulkan.gpu import COMPUTE, Buffer, Copy, Queue
 from texelrt.backends.vulkan.images import Image, ImageMemory, Images
 from texelrt.backends.vulkan.pipelines import DescriptorSets, Pipeline, Range
 from texelrt.errors import DeviceError
@@ -131,13 +131,15 @@ class Replay:
             self._main = self._pieces()
         else:
             self._main = [recording.one_shape if literal else recording.any_shape]
+        # A download's barriers also bring the status words to the host, even if it copies nothing.
+        needed = bool(copies[0]), bool(copies[1] or self._status.clear)
         for at, wanted in enumerate(copies):
-            if wanted and wanted != self._copies[at]:
+            if needed[at] and wanted != self._copies[at]:
                 self._copies[at] = None
                 self._queue.record_copies(self._transfers[at], wanted)
                 self._copies[at] = wanted
         upload, download = self._transfers
-        return [upload] * bool(copies[0]) + self._main + [download] * bool(copies[1])
+        return [upload] * needed[0] + self._main + [download] * needed[1]
 
     def _pieces(self) -> list[Any]:
         """A loop's turns go in powers of two, so that a new length seldom records anything."""
@@ -314,8 +316,6 @@ class Replay:
                 lib.vkCmdWriteTimestamp(
                     commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, at + 1
                 )
-        if self._status.clear:
-            queue.barrier(commands, (COMPUTE,), (HOST,))
         queue.end(commands)
 
     def profile(self, symbols: Sequence[int], feeds: Sequence[Data]) -> list[float]:

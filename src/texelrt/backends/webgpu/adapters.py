@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 from typing import Any
 
 from texelrt.backends.base import Device
+from texelrt.backends.facts import Report, facts_of
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new, text
 from texelrt.errors import DeviceError
 from texelrt.kernels.kernel import Capabilities
@@ -14,7 +14,6 @@ from texelrt.kernels.kernel import Capabilities
 # cffi has no values for these flags.
 _VULKAN, _METAL, _DIRECT3D = 1 << 0, 1 << 2, 1 << 3
 _NO_LABELS = 1 << 2
-_NVIDIA = 0x10DE
 _KINDS = {
     lib.WGPUAdapterType_DiscreteGPU: "discrete",
     lib.WGPUAdapterType_IntegratedGPU: "integrated",
@@ -48,26 +47,26 @@ def adapters() -> list[Adapter]:
     return [Adapter(handle, index) for index, handle in enumerate(handles)]
 
 
-def _subgroup(info: Any) -> int:
-    """A shader cannot ask for a size of subgroup, so the device must have only one."""
-    if info.subgroupMaxSize:
-        return info.subgroupMaxSize if info.subgroupMinSize == info.subgroupMaxSize else 0
-    # wgpu 0.33 leaves the sizes out. Every NVIDIA GPU has warps of 32.
-    return 32 if info.vendorID == _NVIDIA else 0
-
-
 class Adapter:
     def __init__(self, handle: Any, index: int) -> None:
         self.handle, self.limits, info = handle, new("Limits"), new("AdapterInfo")
         lib.wgpuAdapterGetLimits(handle, self.limits)
         lib.wgpuAdapterGetInfo(handle, info)
         self.has_timestamps = self._has(lib.WGPUFeatureName_TimestampQuery)
-        self.subgroup = _subgroup(info) if self._has(lib.WGPUNativeFeature_Subgroup) else 0
+        kind, sizes = (
+            _KINDS.get(info.adapterType, "other"),
+            (info.subgroupMinSize, info.subgroupMaxSize),
+        )
+        self.facts = facts_of(Report(info.vendorID, kind, text(info.device), subgroups=sizes))
+        # A shader cannot ask for a size of subgroup. wgpu 0.33 does not even say what it may get.
+        least, most = sizes if all(sizes) else self.facts.subgroups
+        self.subgroup = least if self._has(lib.WGPUNativeFeature_Subgroup) else 0
+        self.subgroups_vary = least != most
         self.device = Device(
             "webgpu",
             index,
             text(info.device),
-            _KINDS.get(info.adapterType, "other"),
+            kind,
             f"{_APIS[info.backendType]} {text(info.description)}".strip(),
             ("subgroups",) * bool(self.subgroup) + ("f16",),
         )
@@ -87,8 +86,8 @@ class Adapter:
 
     @property
     def capabilities(self) -> Capabilities:
-        limits, kind = self.limits, self.device.kind
-        return Capabilities(
+        limits = self.limits
+        offered = Capabilities(
             invocations=min(
                 limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX
             ),
@@ -96,7 +95,7 @@ class Adapter:
             bindings=min(limits.maxStorageBuffersPerShaderStage, 24),
             binding_bytes=min(limits.maxStorageBufferBindingSize, self.block_bytes) // 256 * 256,
             subgroup=self.subgroup,
-            # WebGPU does not tell how many cores there are.
-            parallelism={"software": os.cpu_count() or 1, "discrete": 64}.get(kind, 12),
-            emulated=kind == "software",
+            subgroups_vary=self.subgroups_vary,
+            emulated=self.device.kind == "software",
         )
+        return self.facts.applied(offered)

@@ -1,0 +1,1 @@
+"""Attention without stored scores: they exist a few at a time, under a running softmax."""

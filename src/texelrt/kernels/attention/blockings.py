@@ -1,0 +1,192 @@
+"""Chooses how attention's queries, keys and channels are cut to suit a device."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from texelrt.kernels.attention.common import Axes
+from texelrt.kernels.kernel import Capabilities
+from texelrt.kernels.sums import Split, Units
+from texelrt.kernels.tiles import Tile, runs_along_depth
+from texelrt.kernels.tilings import size_class
+from texelrt.primitives.tensor import Attention
+from texelrt.sizes.size import hint
+
+_ON_MATRIX_UNITS = [Split(down, 1) for down in (1, 2, 4, 8, 16)]
+_IN_REGISTERS = [Split(*s) for s in itertools.product((4, 8, 16, 32), (4, 8, 16))]
+_OTHER_REGISTERS = 20
+_CORE_REGISTERS = 65536
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A workgroup takes `queries` by `outputs` of the result, and `keys` at a time.
+
+    With a `step`, operands pass through shared memory that many channels, or keys, at a time, so
+    that any head fits. Without one, the queries stay, and keys and values are fetched ahead.
+    """
+
+    queries: int
+    keys: int
+    outputs: int
+    split: Split
+    step: int = 0
+
+    def __str__(self) -> str:
+        split, step = self.split, f"_step{self.step}" * bool(self.step)
+        return f"{self.queries}x{self.outputs}x{self.keys}_by{split.rows}x{split.columns}x1{step}"
+
+
+@dataclass(frozen=True)
+class Head:
+    channels: int
+    outputs: int
+    along_depth: tuple[bool, ...]  # for the query, the key and the value; see `Tile`
+
+    @staticmethod
+    def of(source: Attention) -> Head:
+        axes = Axes(source)
+        pairs = zip(source.exprs, axes.of_operands, strict=False)
+        ways = tuple(runs_along_depth(expr, *pair) for expr, pair in pairs)
+        return Head(int(axes.channels.extent), int(axes.outputs.extent), ways)
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+class Tiles:
+    """Where each tile lies. The less shared memory, the more workgroups a core runs at once."""
+
+    def __init__(self, head: Head, units: Units, blocking: Blocking) -> None:
+        (m, n, k), step, ways = units.shape, blocking.step, head.along_depth
+        channels, keys = step or _rounded_up(head.channels, k), step or blocking.keys
+        self.numbered = Tile(m if units.subgroup else 0, n, 4)
+        self.query = units.tile(blocking.queries, channels, ways[0]).moved(self.numbered.end)
+        query_leaves = bool(units.subgroup) and not step  # for registers
+        self.key = units.tile(blocking.keys, channels, ways[1])
+        self.key = self.key.moved(self.query.start if query_leaves else self.query.end)
+        self.value = units.tile(blocking.outputs, keys, ways[2])
+        self.value = self.value.moved(self.query.start if step else self.key.end)
+        self.weights = units.tile(blocking.queries, keys).moved(max(self.key.end, self.value.end))
+        # A matrix of floats for each subgroup: in its own rows of the weights, if they are free.
+        self.scratch = Tile(blocking.queries, keys // 2, 4, start=self.weights.start)
+        if units.subgroup and not units.half_sums:
+            self.scratch = Tile(blocking.queries, n, 4, start=self.weights.end)
+        size = max(self.query.end, self.weights.end, self.scratch.end)
+        unit = n * blocking.split.columns
+        widths = [w for w in range(unit, blocking.outputs + 1, unit) if blocking.outputs % w == 0]
+        strips = [Tile(m * blocking.split.rows, width, 4) for width in widths]
+        most = 16 * units.threads(blocking.split)  # results in an epilogue
+        fitting = (s for s in strips[::-1] if s.size <= size and s.rows * s.depth <= most)
+        self.strip = next(fitting, strips[0])
+        self.size = max(size, self.strip.size)
+
+
+def candidates(source: Attention, capabilities: Capabilities, units: Units) -> list[Blocking]:
+    """The blockings that fit, the likeliest to be fastest first."""
+    axes, head = Axes(source), Head.of(source)
+    size_class(axes.queries.extent)
+    sizes = hint(axes.batch.extent), hint(axes.queries.extent), hint(axes.keys.extent)
+    fitting = _fitting(head, capabilities, units)
+    if capabilities.emulated:  # where a longer kernel only takes longer to compile
+        return sorted(fitting, key=lambda x: (_registers(head, units, x), -x.outputs, x.queries))
+    return sorted(fitting, key=lambda x: _time(head, capabilities, units, x, *sizes))
+
+
+@functools.cache
+def _fitting(head: Head, capabilities: Capabilities, units: Units) -> list[Blocking]:
+    possible = [
+        blocking
+        for blocking in _all_blockings(head, units)
+        if 32 <= units.threads(blocking.split) <= capabilities.invocations
+        and _shared_bytes(head, capabilities, units, blocking)
+        <= capabilities.shared_for(units.threads(blocking.split))
+        and _registers(head, units, blocking) * units.threads(blocking.split) <= _CORE_REGISTERS
+    ]
+    least = min((_registers(head, units, blocking) for blocking in possible), default=0)
+    return [x for x in possible if _registers(head, units, x) <= max(least, capabilities.registers)]
+
+
+def _all_blockings(head: Head, units: Units) -> Iterator[Blocking]:
+    m, n, k = units.shape
+    splits, shares = (_ON_MATRIX_UNITS, (2, 4, 8)) if units.subgroup else (_IN_REGISTERS, (1, 2))
+    # On matrix units, the tile of weights must also hold a matrix of floats.
+    least = max(k, 2 * n) if units.subgroup else 8
+    for split, down, across in itertools.product(splits, (1, 2), shares):
+        unit = n * split.columns
+        parts = (1, 2, 3, 4, 6, 8, 16)
+        widths = dict.fromkeys(_rounded_up(-(-head.outputs // part), unit) for part in parts)
+        for outputs, step in itertools.product(widths, (0, least, 2 * least, 4 * least)):
+            if across * unit % (step or least) == 0:
+                yield Blocking(down * m * split.rows, across * unit, outputs, split, step)
+
+
+def _shared_bytes(head: Head, capabilities: Capabilities, units: Units, blocking: Blocking) -> int:
+    split = blocking.split
+    exchanges = split.columns > max(1, capabilities.subgroup)  # a team wider than a subgroup
+    return 16 * Tiles(head, units, blocking).size + exchanges * 4 * blocking.queries * split.columns
+
+
+def _registers(head: Head, units: Units, blocking: Blocking) -> int:
+    split, tiles, threads = (
+        blocking.split,
+        Tiles(head, units, blocking),
+        units.threads(blocking.split),
+    )
+    scores, operands = units.registers(blocking.queries, blocking.keys, split)
+    result, more = units.registers(blocking.queries, blocking.outputs, split)
+    lines = blocking.queries // split.rows * (units.shape[1] if units.subgroup else 1)
+    lines //= units.subgroup or 1
+    query, key, value = (
+        -(-tile.rows * tile.depth // (tile.width * threads))
+        for tile in (tiles.query, tiles.key, tiles.value)
+    )
+    if blocking.step:  # fetched vectors and operands take turns
+        passing = max(operands, more, 4 * (query + key), 4 * value) + 3 * (query + key + value)
+    else:
+        passing = max(operands, more) + 4 * max(key, value) + 2 * (key + value)
+        passing += 4 * query * bool(units.subgroup)
+    return scores + result + 2 * lines + passing + _OTHER_REGISTERS
+
+
+def _time(
+    head: Head,
+    capabilities: Capabilities,
+    units: Units,
+    blocking: Blocking,
+    batch: int,
+    queries: int,
+    keys: int,
+) -> float:
+    """Only the ranking has a meaning. The weights are fitted to 118 times on an H100."""
+    split, threads, step = blocking.split, units.threads(blocking.split), blocking.step
+    channels = _rounded_up(head.channels, step or units.shape[2])
+    rows, columns, outputs = blocking.queries, blocking.keys, blocking.outputs
+    groups = batch * math.ceil(queries / rows) * math.ceil(head.outputs / outputs)
+    groups = math.ceil(groups / capabilities.parallelism)
+    resident = min(
+        groups,
+        capabilities.shared_bytes // _shared_bytes(head, capabilities, units, blocking),
+        max(1, _CORE_REGISTERS // (threads * _registers(head, units, blocking))),
+    )
+    loaded = columns * (channels + outputs) + bool(step) * rows * channels
+    reread = columns * (channels + outputs) * split.rows
+    reread += rows * split.columns * (columns + channels * bool(step or not units.subgroup))
+    barriers = 2 * (channels + columns) / step if step else 2
+    costs = _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
+    work = rows * columns * (channels + outputs), rows * columns, loaded, reread, barriers * threads
+    busy = sum(cost * amount for cost, amount in zip(costs, work, strict=False))
+    waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
+    steps = math.ceil(keys / columns) + 2
+    return steps * (groups * busy + math.ceil(groups / resident) * waiting)
+
+
+# For a multiply-add, a score, a value loaded, a value reread, each invocation at a barrier, the
+# wait there, and two for working alone.
+_MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57)
+_REGISTER_COSTS = (0.0013, 0.024, 0.18, 0.019, 0.1, 460, 200, 1.6)

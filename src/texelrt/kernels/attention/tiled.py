@@ -1,0 +1,194 @@
+"""The schedule for many queries: two tiled products, with the softmax between them."""
+
+from __future__ import annotations
+
+import math
+
+from texelrt.kernels.attention.blockings import Blocking, Head, Tiles
+from texelrt.kernels.attention.common import Axes, bounds, normalized
+from texelrt.kernels.attention.softmax import InRegisters, Lines, OnMatrixUnits, Softmax
+from texelrt.kernels.context import ShaderContext
+from texelrt.kernels.emit import Emitter, Lane
+from texelrt.kernels.kernel import Capabilities, Kernel
+from texelrt.kernels.sums import MatrixSums, Units, write_out
+from texelrt.kernels.tiles import Loader
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.tensor import BOUNDED_QUERIES, DOT, Attention
+from texelrt.shader.ir import Value
+from texelrt.sizes.index import Index, unflatten
+from texelrt.sizes.size import ceil_div, is_multiple
+
+_ZERO = Index.of(0)
+
+
+def schedule(
+    kernel: Kernel, capabilities: Capabilities, units: Units, blocking: Blocking
+) -> ShaderContext:
+    source = kernel.core
+    assert isinstance(source, Attention)
+    context = ShaderContext(capabilities, units.threads(blocking.split))
+    context.use_subgroups()
+    axes = Axes(source)
+    counts = [
+        axes.batch.extent,
+        ceil_div(axes.queries.extent, blocking.queries),
+        ceil_div(axes.outputs.extent, blocking.outputs),
+    ]
+    with context.workgroups(counts[0] * counts[1] * counts[2]) as group:
+        batch, down, across = unflatten(group, counts)
+        # Under a causal mask the last queries have the most keys, so they should start first.
+        down = context.hold(context.size(counts[1] - 1) - context.index(down), counts[1])
+        corner = down * blocking.queries, across * blocking.outputs
+        _Block(context, source, units, blocking, axes.batch.at(batch), corner).run(kernel)
+    return context
+
+
+class _Block:
+    """One workgroup's queries, against all the keys that count for them."""
+
+    def __init__(
+        self,
+        context: ShaderContext,
+        source: Attention,
+        units: Units,
+        blocking: Blocking,
+        outer: Lane,
+        corner: tuple[Index, Index],
+    ) -> None:
+        self.context, self.b, self.source = context, context.b, source
+        self.blocking, self.outer, self.corner = blocking, outer, corner
+        self.axes, self.tiles = Axes(source), Tiles(Head.of(source), units, blocking)
+        tiles, self.memory = self.tiles, self.b.shared("u32x4", self.tiles.size)
+        operands = tiles.query, tiles.key, tiles.value
+        self.queries, self.keys, self.values = (
+            Loader(context, expr, outer, *axes, tile)
+            for expr, axes, tile in zip(source.exprs, self.axes.of_operands, operands, strict=False)
+        )
+        self.scores, self.result = (
+            units.sums(context, self.memory, blocking.queries, columns, blocking.split)
+            for columns in (blocking.keys, blocking.outputs)
+        )
+        self.softmax: Softmax = (
+            OnMatrixUnits(self.scores, self.result, tiles)
+            if isinstance(self.scores, MatrixSums)
+            else InRegisters(self.scores, self.result, tiles.weights)
+        )
+        runs = [self._query(Index.of(row)) for row in range(0, blocking.queries, BOUNDED_QUERIES)]
+        start, end, *self.plain = bounds(context, source, runs)
+        self.steps = ceil_div(self.axes.keys.extent, blocking.keys)
+        self.span = start // blocking.keys, (end + (blocking.keys - 1)) // blocking.keys
+
+    def _query(self, row: Index) -> Lane:
+        queries = self.axes.queries
+        return {
+            **self.outer,
+            **queries.at(self.context.clamped(self.corner[0] + row, queries.extent)),
+        }
+
+    def run(self, kernel: Kernel) -> None:
+        if self.blocking.step:
+            self._in_steps()
+        else:
+            self._fetching_ahead()
+        for loader in self.queries, self.keys, self.values:
+            loader.watch.report()
+        rows = zip(self.result.lines(), self.softmax.totals(), strict=True)
+        self.result.set_lines([normalized(self.source, *row) for row in rows])
+        axes = self.axes.queries, self.axes.outputs
+        write_out(kernel, self.result, self.tiles.strip, self.outer, axes, self.corner)
+
+    def _fetching_ahead(self) -> None:
+        context, b, tiles, memory = self.context, self.b, self.tiles, self.memory
+
+        def fetch_keys(step: Value) -> list[Value]:
+            inside = b.apply("min", step, context.size(self.steps - 1))
+            return self.keys.fetch(context.hold(inside, self.steps) * self.blocking.keys, _ZERO)
+
+        keys = fetch_keys(self.span[0])
+        self.queries.commit(memory, self.queries.fetch(self.corner[0], _ZERO))
+        if isinstance(self.scores, MatrixSums):
+            b.barrier()
+            self.scores.keep(tiles.query)
+            b.barrier()
+        self.keys.commit(memory, keys)
+        b.barrier()
+        with b.loop(self.span[1], start=self.span[0], hint="rolled") as counter:
+            start = context.hold(counter, self.steps) * self.blocking.keys
+            values = self.values.fetch(self.corner[1], start)
+            self.scores.clear()
+            self.scores.add_product(tiles.query, tiles.key)
+            self.softmax.write(self._weights(start), _ZERO)
+            self.values.commit(memory, values)
+            keys = fetch_keys(counter + 1)
+            b.barrier()
+            self.result.add_product(tiles.weights, tiles.value)
+            self.keys.commit(memory, keys)
+            b.barrier()
+
+    def _in_steps(self) -> None:
+        context, b, tiles, step = self.context, self.b, self.tiles, self.blocking.step
+        slices, parts = ceil_div(self.axes.channels.extent, step), self.blocking.keys // step
+        with b.loop(self.span[1], start=self.span[0], hint="rolled") as counter:
+            start = context.hold(counter, self.steps) * self.blocking.keys
+            self.scores.clear()
+            with b.loop(int(slices), hint="rolled") as inner:
+                channel = context.hold(inner, slices) * step
+                queries = self.queries.fetch(self.corner[0], channel)
+                keys = self.keys.fetch(start, channel)
+                b.barrier()
+                self.queries.commit(self.memory, queries)
+                self.keys.commit(self.memory, keys)
+                b.barrier()
+                self.scores.add_product(tiles.query, tiles.key)
+            weights = self._weights(start)
+            with b.loop(parts, hint="rolled") as inner:
+                part = context.hold(inner, parts)
+                values = self.values.fetch(self.corner[1], start + part * step)
+                b.barrier()
+                self.values.commit(self.memory, values)
+                self.softmax.write(weights, part)
+                b.barrier()
+                self.result.add_product(tiles.weights, tiles.value)
+        b.barrier()
+
+    def _weights(self, start: Index) -> Lines:
+        return self.softmax.weigh(self._scores(start))
+
+    def _scores(self, start: Index) -> Lines:
+        """A tile with no masked key, and none past the end, takes a short way."""
+        context, b, source = self.context, self.b, self.source
+        dots, key = self.scores.lines(), source.loops[0]
+        if not source.bounds and key in source.score.free:
+            return self._apply(source.score, dots, start)
+        scores = self._apply(source.plain_score, dots, None)
+        if not source.bounds and is_multiple(key.extent, self.blocking.keys):
+            return scores
+        chosen = [list(map(b.variable, line)) for line in scores]
+        first = context.index(start)
+        with b.when((first < self.plain[0]) | (self.plain[1] < first + self.blocking.keys)):
+            # Read again here, or what depends on it would be hoisted out of the branch.
+            start = context.hold(b.variable(first // self.blocking.keys).get(), self.steps)
+            masked = self._apply(source.score, dots, start * self.blocking.keys)
+            for variables, line in zip(chosen, masked, strict=True):
+                for variable, score in zip(variables, line, strict=True):
+                    variable.set(score)
+        return [[variable.get() for variable in line] for line in chosen]
+
+    def _apply(self, score: Expr, dots: Lines, start: Index | None) -> Lines:
+        """With no `start`, the score does not depend on the key."""
+        context, keys = self.context, self.axes.keys
+        lanes: list[Lane] = []
+        real = []
+        for row, columns in self.softmax.places():
+            query = self._query(row)
+            for column in columns:
+                place = _ZERO if start is None else start + column
+                lanes.append({**query, **keys.at(context.clamped(place, keys.extent))})
+                real.append(context.below(place, keys.extent))
+        emitter = Emitter(context, lanes)
+        emitter.values[DOT] = [dot for line in dots for dot in line]
+        scores = (
+            self.b.select(*pair, -math.inf)
+            for pair in zip(real, emitter.floats(score), strict=True)
+        )
+        return [[next(scores) for _ in line] for line in dots]

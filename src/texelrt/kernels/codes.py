@@ -1,0 +1,61 @@
+"""Quantized weights as shader values."""
+
+from __future__ import annotations
+
+from texelrt.kernels.context import ShaderContext
+from texelrt.shader.ir import Value
+
+
+def shared_scale(weights: list[Value]) -> Value | None:
+    """The factor of them all, if each is a product with the same one."""
+    if all(x.op == "mul" and x.args[1] is weights[0].args[1] for x in weights):
+        return weights[0].args[1]
+    return None
+
+
+def without_cast(context: ShaderContext, weight: Value) -> Value:
+    """The same weight, where casts are slow: a code's bits go straight into a float's."""
+    b = context.b
+    if not context.capabilities.slow_casts:
+        return weight
+    if weight.op in ("fma", "mul"):
+        return b.apply(weight.op, without_cast(context, weight.args[0]), *weight.args[1:])
+    code, zero = weight, 0.0
+    if weight.op == "sub" and weight.args[1].op == "const" and weight.args[1].number in range(256):
+        code, zero = weight.args[0], weight.args[1].number
+    if code.op != "cast" or code.args[0].op != "and" or code.args[0].type != "u32":
+        return weight
+    (word, mask), shift = code.args[0].args, 0
+    if mask.op != "const" or mask.data > 255:
+        return weight
+    if word.op == "shr" and word.args[1].op == "const":
+        word, shift = word.args[0], word.args[1].data
+    if mask.data << shift >= 2**23:
+        word, shift = word >> shift // 8 * 8, shift % 8
+    base = 2.0 ** (23 - shift)
+    placed: Value = word & mask.data << shift | b.const(base, "f32").bitcast("u32")
+    return placed.bitcast("f32") - (base + zero)
+
+
+def bound(weight: Value) -> Value:
+    """A value of at least its magnitude, which the weights of a block share; or else itself."""
+    b = weight.builder
+    if (most := _largest(weight)) is not None:
+        return b.const(most, "f32")
+    if weight.op not in ("mul", "fma") or (most := _largest(weight.args[0])) is None:
+        return weight
+    scale, *offset = (b.apply("abs", arg) for arg in weight.args[1:])
+    return b.apply("fma", scale, most, *offset) if offset else scale * most
+
+
+def _largest(code: Value) -> float | None:
+    """The magnitude that a float made from a few bits cannot pass."""
+    if code.op == "sub":
+        a, b = (abs(x.number) if x.op == "const" else _largest(x) for x in code.args)
+        return None if a is None or b is None else a + b
+    bits = code.args[0] if code.op == "cast" else None
+    if bits is None or bits.op not in ("and", "shr") or bits.args[1].op != "const":
+        return None
+    number: int = bits.args[1].data
+    most = number if bits.op == "and" else 2 ** (32 - number - (bits.type == "i32"))
+    return float(most) if 0 <= most <= 255 else None

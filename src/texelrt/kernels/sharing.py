@@ -1,0 +1,47 @@
+"""Finds reductions whose neighbouring results read the same elements, as a window's do.
+
+One invocation then takes several of those results, and loads each element once.
+"""
+
+from __future__ import annotations
+
+from texelrt.kernels.kernel import Capabilities, Kernel, is_contiguous
+from texelrt.primitives.expr import Expr
+from texelrt.primitives.walk import loads, nodes
+from texelrt.sizes.index import Var
+from texelrt.sizes.size import hint, is_multiple, product
+
+_MOST_TERMS = 1024
+_LARGE_WINDOW = 25
+_BUSY = 512  # invocations for each core
+
+
+def widths(kernel: Kernel, capabilities: Capabilities) -> dict[Var, int] | None:
+    """How many results an invocation takes along the last two variables."""
+    loops = [expr for expr in nodes([kernel.value]) if expr.binds]
+    if kernel.columns or len(kernel.variables) < 2 or len(loops) != 1 or loops[0].op != "reduce":
+        return None
+    (loop,), (beside, last) = loops, kernel.variables[-2:]
+    terms = product(variable.extent for variable in loop.binds)
+    load = max(loads([loop]), key=lambda load: hint(load.data.size), default=None)
+    if not isinstance(terms, int) or terms > _MOST_TERMS or not isinstance(beside.extent, int):
+        return None
+    if load is None or not is_contiguous(load, last) or not is_multiple(last.extent, 4):
+        return None
+    if beside not in load.free and beside.extent == 2:  # two statistics of the same elements
+        return {beside: 2, last: 8 if _is_halves(load, last) else 4}
+    if not _slides(load, beside, loop.binds[-1]):
+        return None
+    counts = (7, 5, 4, 3, 2) if capabilities.registers > 128 else (2,)
+    most = hint(kernel.size) // (4 * _BUSY * capabilities.parallelism)
+    count = next((n for n in counts if n <= most and beside.extent % n == 0), 1)
+    return {beside: count, last: 4} if count > 1 or terms >= _LARGE_WINDOW else None
+
+
+def _is_halves(load: Expr, variable: Var) -> bool:
+    return load.data.storage.bits == 16 and is_multiple(variable.extent, 8)
+
+
+def _slides(load: Expr, place: Var, tap: Var) -> bool:
+    is_short = isinstance(tap.extent, int) and tap.extent <= 12
+    return is_short and any({place, tap} <= index.terms.keys() for index in load.indices)
