@@ -66,7 +66,7 @@ class Shapes(Tracer):
     """The layers of a model repeat, so each answer is kept."""
 
     def __init__(self) -> None:
-        self.memo, self._inlining = {}, []
+        self.memo, self._inlining, self.loops = {}, [], []
         self._scale, self._counted = 1, False
         self._answers: dict[Hashable, list[Kind]] = {}
 
