@@ -177,6 +177,12 @@ def resolve(**keywords: object) -> Flags:
     return Flags(**{**_from_environment(), **_overrides.get({}), **_from_keywords(keywords)})
 
 
+def among(options: Mapping[str, object]) -> Flags:
+    """`resolve` for all of a session's options, of which four are no flags."""
+    others = ("backend", "device", "precision", "strict")
+    return resolve(**{name: value for name, value in options.items() if name not in others})
+
+
 @contextmanager
 def override(**keywords: object) -> Iterator[None]:
     """Sets flags for what this thread or task opens inside the block."""

@@ -13,7 +13,7 @@ from texelrt.cli import app
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FIRST = Path(__file__).with_name("first_manual.md")
-SLOW = {"language-models.md", FIRST.name}
+SLOW = {"language-models.md", "pytorch.md", FIRST.name}
 
 
 def blocks(page, language):

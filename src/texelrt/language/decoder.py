@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from texelrt import flags
 from texelrt.diagnose.profile import Profile
 from texelrt.errors import DeviceError, ModelError
 from texelrt.language import families
@@ -39,7 +40,7 @@ class Decoder:
         narrow = any(weight.kind != "F32" for weight in weights.values())
         self.precision: str = options.setdefault("precision", "f16" if narrow else "f32")
         wanted = options.get("backend", "auto"), options.get("device"), options.get("strict", False)
-        self.device = chosen_device(*wanted)
+        self.device = chosen_device(*wanted, flags.among(options))
         self.weight_bytes = sum(weight.data.nbytes for weight in weights.values())
         parts = Parts(self.config, weights)
         self._check_room()

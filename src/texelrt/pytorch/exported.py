@@ -24,8 +24,6 @@ from texelrt.pytorch.store import with_weights
 from texelrt.pytorch.translate import WEIGHT, Translation, exporting, first_cause, translate_program
 from texelrt.session import InferenceSession
 
-_NO_FLAGS = ("backend", "device", "precision", "strict")
-
 
 class Exported:
     """Call it as the module. `session` is the `InferenceSession` that runs it."""
@@ -38,7 +36,7 @@ class Exported:
         dynamic_shapes: Any,
         options: Mapping[str, Any],
     ) -> None:
-        given = flags.resolve(**{k: x for k, x in options.items() if k not in _NO_FLAGS})
+        given = flags.among(options)
         program = _trace(module, arguments, keywords, dynamic_shapes)
         signature, name = program.graph_signature, type(module).__name__
         translation = _translation(program, dynamic_shapes, DiskCache(given.cache_dir), name)

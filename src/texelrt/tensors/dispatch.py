@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,17 +27,18 @@ if TYPE_CHECKING:
 using: ContextVar[tuple[Device | None, bool, bool]] = ContextVar(
     "texelrt.functional", default=(None, False, False)
 )
-_default_device = cache(lambda strict: chosen_device("auto", None, strict))
+_default_device = lru_cache(16)(partial(chosen_device, "auto", None))
 
 
-def device_for(operands: Iterable[Any], strict: bool) -> Device:
+def device_for(operands: Iterable[Any], strict: bool, chosen: flags.Flags) -> Device:
     homes = (x.device for x in operands if isinstance(x, Held | Stateful) and x.device is not HOST)
-    return using.get()[0] or next(homes, None) or _default_device(strict)
+    return using.get()[0] or next(homes, None) or _default_device(strict, chosen)
 
 
 def placement(operands: Iterable[Any], device: Device | None = None) -> Placement:
     _, half, strict = using.get()
-    return Placement(device or device_for(operands, strict), flags.resolve(), half, strict)
+    chosen = flags.resolve()
+    return Placement(device or device_for(operands, strict, chosen), chosen, half, strict)
 
 
 def call(

@@ -36,7 +36,6 @@ _MOST_TRACES = 16  # of one function
 _LARGEST_INT = 2**31 - 2
 # Merging products copies their weights, which is not done to a function that has more than this.
 _MOST_COPIED_BYTES = 32 * 2**20
-_SESSION_OPTIONS = ("backend", "device", "precision", "strict")
 _BYTE = b"\0"
 _NONE: frozenset[str] = frozenset()
 
@@ -302,11 +301,11 @@ class Jitted:
         strict = options.get("strict", strict)
         wanted = options.get("backend", "auto"), options.get("device")
         if wanted == ("auto", None):
-            device = dispatch.device_for(leaves, strict)
+            device = dispatch.device_for(leaves, strict, flags.among(options))
         else:
-            device = chosen_device(*wanted, strict)
+            device = chosen_device(*wanted, strict, flags.among(options))
         half = is_half(options["precision"]) if "precision" in options else half
-        return Placement(device, _flags(options), half, strict)
+        return Placement(device, flags.among(options), half, strict)
 
     def _trace(self, call: Arguments, place: Placement) -> Variant:
         variant = Variant(self._function, call, self._weights)
@@ -329,10 +328,6 @@ class Jitted:
         return variant
 
 
-def _flags(options: dict[str, Any]) -> flags.Flags:
-    return flags.resolve(**{name: x for name, x in options.items() if name not in _SESSION_OPTIONS})
-
-
 @overload
 def jit(function: Callable[..., Any], /, **options: Any) -> Jitted: ...
 @overload
@@ -344,7 +339,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     is an int that only sizes or indexes. Arrays that the function closes over are weights: they
     are uploaded once, and must not change afterwards.
     """
-    _flags(options)
+    flags.among(options)
     is_half(options.get("precision", "f32"))
     if function is None:
         return functools.partial(jit, **options)
