@@ -25,7 +25,7 @@ def with_code():
         yield pytest.param(page, id=page.name, marks=[pytest.mark.models] * (page.name in SLOW))
 
 
-@pytest.mark.parametrize("page", with_code())
+@pytest.mark.parametrize("page", list(with_code()))
 def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     """From top to bottom. A comment after a print is what it prints."""
     monkeypatch.chdir(tmp_path)

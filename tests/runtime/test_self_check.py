@@ -90,6 +90,9 @@ def test_auto_passes_over_a_refused_device(monkeypatch):
     monkeypatch.setattr(self_check, "_problem", lambda d, off: d.backend != "gl" and "it is wrong")
     with pytest.warns(UserWarning, match="is left out on .* it is wrong"):
         assert open_session(MODEL, backend="auto").device.backend == "gl"
+    with pytest.warns(UserWarning, match="is left out"):
+        doubled = texelrt.jit(lambda x: 2 * x, strict=True, device="")(texelrt.Tensor([1.0]))
+    assert doubled.device.backend == "gl"
 
 
 @pytest.mark.parametrize("error", [DeviceError("bad SPIR-V"), LostDevice()])

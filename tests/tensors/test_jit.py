@@ -130,6 +130,17 @@ def test_closed_over_tensors_methods_ops_and_other_jitted_functions():
     assert_close(both(x).numpy(), want[0] - want[1])
 
 
+@pytest.mark.parametrize("backend", ["vulkan", pytest.param("gl", marks=pytest.mark.models)])
+def test_a_recurrent_layer_of_any_length(backend):
+    w, r = floats(1, 4, 3), floats(1, 4, 4) / 4
+    fast = jit(lambda x: F.rnn(x, w, r, hidden_size=4)[-1, 0], backend=backend)
+    for length in (40, 45):
+        x, hidden = floats(length, 2, 3), np.zeros((2, 4), np.float32)
+        for row in x:
+            hidden = np.tanh(row @ w[0].T + hidden @ r[0].T)
+        assert_close(fast(x).numpy(), hidden)
+
+
 def test_sizes_that_data_decides():
     def function(x):
         kept = x[x[:, 0] > 0]

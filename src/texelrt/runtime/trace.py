@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-import texelrt.ops  # noqa: F401  (fills the table)
 from texelrt.errors import UnsupportedError
-from texelrt.graph.convert import function_graph
-from texelrt.graph.model import Graph, Node
+from texelrt.graph.model import Node
 from texelrt.graph.order import node_reads
-from texelrt.host.nodes import blaming, type_proto
-from texelrt.ops.checks import check_types
-from texelrt.ops.table import OPS, Call
-from texelrt.plan.loops import assigned
 from texelrt.plan.updates import writes_in_place
-from texelrt.primitives.loops import Body, Loop, loop
-from texelrt.primitives.tensor import Primitive, Tensor, constant
+from texelrt.primitives.loops import Body, loop
+from texelrt.primitives.tensor import Tensor, constant
 from texelrt.primitives.types import Array
-from texelrt.primitives.walk import reads
 from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
+from texelrt.runtime.lowering import Lowerer
 from texelrt.runtime.outline import DRAW, Outline
 from texelrt.sizes.size import Dim, Scope
 
@@ -40,19 +34,17 @@ def _read_back_name(position: int, ordinal: int) -> str:
     return f"\0{position}:{ordinal}"  # a model's names hold no NUL
 
 
-class Tracer:
+class Tracer(Lowerer):
     def __init__(self, program: Outline, values: Mapping[str, Any]) -> None:
+        super().__init__()
         self.program, self.values = program, values
         self.scope = Scope()
         self.feeds = Feeds(self.scope, program.context.literal_sizes)
         # A tensor, or what the host folded, which need not have a GPU form.
         self.results: dict[str, Any] = {}
-        self.memo: dict[Any, Any] = {}
         self.fed: dict[str, Tensor] = {}
-        self.loops: list[Loop] = []
         self._position = self._asked = 0
         self._draws: Counter[Node | None] = Counter()
-        self._inlining: list[tuple[Graph, dict[str, Tensor | None]]] = []
         self._outer: Tracer | None = None
 
     def step(self, position: int) -> None:
@@ -89,7 +81,7 @@ class Tracer:
 
     def _lower_or_fold(self, node: Node, constant: bool = False) -> None:
         try:
-            outputs = self._lower(
+            outputs = self.lower(
                 node, [self.tensor(name) if name else None for name in node.inputs]
             )
             self.results.update((n, x) for n, x in zip(node.outputs, outputs, strict=False) if n)
@@ -130,50 +122,6 @@ class Tracer:
             raise UnsupportedError("sequences, maps and optional values have no GPU form")
         return value if isinstance(value, Tensor) else constant(value)
 
-    def _lower(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        entry = OPS.get((node.domain, node.op_type))
-        if entry is None:
-            kinds = [type_proto(x.dtype, x.shape) if x else type_proto() for x in inputs]
-            body = function_graph(node, kinds)
-            if body is None:
-                raise UnsupportedError("it has no GPU form")
-            call = Call(node, node.op_type.lower(), self)
-            outputs: Sequence[Tensor | None] = self.inline(body, inputs)
-            _credit(outputs, call, since=max((x.serial for x in inputs if x), default=-1))
-            return outputs
-        call, loops = Call(node, entry.word, self), len(self.loops)
-        with blaming(node):
-            check_types(node, inputs)
-            lowered = entry.lower(call, *inputs)
-        outputs = [lowered] if isinstance(lowered, Tensor) else lowered
-        for at, name in enumerate(node.outputs):
-            if name and (at >= len(outputs) or outputs[at] is None):
-                raise UnsupportedError(f"its output {at} has no GPU form")
-        _credit([*outputs, *assigned(self.loops[loops:])], call)
-        return outputs
-
-    def inline(self, graph: Graph, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Lowers a function body or a branch in place."""
-        local = {port.name: tensor for port, tensor in zip(graph.inputs, inputs, strict=False)}
-        self._inlining.append((graph, local))
-        try:
-            for node in graph.nodes:
-                outputs = self._lower(node, list(map(self._find, node.inputs)))
-                local.update(zip(node.outputs, outputs, strict=False))
-            return [self._find(port.name) for port in graph.outputs]
-        finally:
-            self._inlining.pop()
-
-    def _find(self, name: str) -> Tensor | None:
-        if not name:
-            return None
-        for graph, local in reversed(self._inlining):
-            if name in local:
-                return local[name]
-            if name in graph.constants:
-                return constant(graph.constants[name])
-        return self.tensor(name)
-
     def repeat(self, turns: Dim, first: Tensor, row_size: Dim, body: Body) -> Tensor | None:
         engine = self.program.context.engine
         if engine is None or not writes_in_place(engine.target):
@@ -199,23 +147,3 @@ class Tracer:
         if array is None:
             raise NeedsValues(name, tensor)
         return array
-
-
-class _Origin(NamedTuple):
-    """Not the call itself: the table of expressions holds what each load reads, so a way from a
-    tensor back to the tracer would keep all the tensors, and the weights, for ever."""
-
-    label: str
-    word: str
-
-
-def _credit(outputs: Sequence[Tensor | None], call: Call, since: float | None = None) -> None:
-    """Marks the tensors that a node made, so that kernels can name their nodes."""
-    origin = _Origin(call.label, call.word)
-    waiting = [tensor for tensor in outputs if tensor is not None]
-    while waiting:
-        tensor = waiting.pop()
-        if isinstance(tensor.source, Primitive) and tensor.origin is not origin:
-            if tensor.origin is None or (since is not None and tensor.serial > since):
-                tensor.origin = origin
-                waiting += reads(tensor.source.exprs)

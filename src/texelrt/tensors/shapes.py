@@ -12,9 +12,10 @@ import numpy as np
 from texelrt.errors import InputError, TexelError, UnsupportedError
 from texelrt.graph.model import Node
 from texelrt.primitives import tensor as primitive
+from texelrt.primitives.loops import Body, loop
 from texelrt.primitives.types import INT32, INT64, Array, DType
 from texelrt.runtime.contents import contents
-from texelrt.runtime.trace import Tracer
+from texelrt.runtime.lowering import Lowerer
 from texelrt.sizes.size import Dim, hint, same
 from texelrt.tensors.operators import attribute_key
 
@@ -62,11 +63,11 @@ class Kind:
         return any(isinstance(size, Unknown) for size in (*self.dims, *sizes))
 
 
-class Shapes(Tracer):
+class Shapes(Lowerer):
     """The layers of a model repeat, so each answer is kept."""
 
     def __init__(self) -> None:
-        self.memo, self._inlining, self.loops = {}, [], []
+        super().__init__()
         self._scale, self._counted = 1, False
         self._answers: dict[Hashable, list[Kind]] = {}
 
@@ -92,7 +93,7 @@ class Shapes(Tracer):
     def _lowered(self, node: Node, inputs: Sequence[Kind | None], scale: int) -> list[Kind]:
         self._scale = scale
         try:
-            outputs = self._lower(node, [kind.stand_in(scale) if kind else None for kind in inputs])
+            outputs = self.lower(node, [kind.stand_in(scale) if kind else None for kind in inputs])
         except UnsupportedError as error:
             raise UnsupportedError(
                 f"texelrt.jit cannot trace this {node.op_type}: {error}; call it outside"
@@ -110,6 +111,11 @@ class Shapes(Tracer):
                 "texelrt.jit traces; give it Python ints, or sizes from a tensor's shape"
             )
         return values
+
+    def repeat(
+        self, turns: Dim, first: primitive.Tensor, row_size: Dim, body: Body
+    ) -> primitive.Tensor:
+        return loop(turns, first, body).rows
 
     def draw(self, seeded: Node | None) -> tuple[primitive.Tensor, int]:
         return Kind((2,), np.dtype(np.uint32)).stand_in(), 0
