@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from weakref import WeakSet
 
 from texelrt.backends.listing import Listing
 from texelrt.cache import DiskCache
@@ -110,8 +111,12 @@ class Engine(Protocol):
 
     target: Target
     arrays: Arrays
+    plans: WeakSet[FlatPlan]  # that were loaded. Whoever closes one may take it out.
 
     def load(self, plan: FlatPlan) -> Executable: ...
+
+    def trim(self) -> None:
+        """Gives back the shaders and the constants that none of `plans` uses."""
 
     def close(self) -> None: ...
 

@@ -13,7 +13,7 @@ from texelrt.backends import forks, workers
 from texelrt.backends.buffers import weight_bytes, weight_key, write_weights
 from texelrt.backends.faults import explained
 from texelrt.errors import DeviceError, UnsupportedError
-from texelrt.plan.flat import Slot
+from texelrt.plan.flat import FlatPlan, Slot
 from texelrt.plan.memory import Place, aligned, block_sizes, grown, side_by_side
 from texelrt.primitives.types import Array, DType
 
@@ -132,6 +132,12 @@ class Weights(Generic[Buffer]):
             self._ranges |= {
                 key: ((block, p.offset, p.size), new[key].array) for key, p in mine.items()
             }
+
+    def trim(self, plans: Iterable[FlatPlan]) -> None:
+        """A block goes when none of these plans has a constant in it."""
+        used = {self._ranges[weight_key(t)][0][0] for plan in plans for t in plan.constants}
+        self._ranges = {key: kept for key, kept in self._ranges.items() if kept[0][0] in used}
+        self._drop_unused()
 
     def _drop_unused(self) -> None:
         """Frees the staging buffer, and any block that was never filled."""

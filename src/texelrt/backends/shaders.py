@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -13,6 +13,7 @@ from texelrt.backends import workers
 from texelrt.backends.base import Options
 from texelrt.backends.faults import LostDevice, RefusedShader
 from texelrt.errors import DeviceError
+from texelrt.plan.flat import FlatPlan
 from texelrt.shader.ir import Shader
 
 Compiled = TypeVar("Compiled")
@@ -57,6 +58,11 @@ class ShaderStore(Generic[Compiled]):
                 progress.show,
             )
         self._options.stats.shaders_compiled += sum(fresh)
+
+    def drop_unused(self, plans: Iterable[FlatPlan]) -> Iterator[Compiled]:
+        """Yields each one that it drops."""
+        used = {step.shader.key for plan in plans for step in plan.steps}
+        return map(self.compiled.pop, set(self.compiled) - used)
 
     def _add(self, shader: Shader) -> bool:
         """Whether it had to be compiled."""

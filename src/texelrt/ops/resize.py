@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -24,6 +25,7 @@ from texelrt.primitives.compose import replaced, resized, show
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Tensor, tensor
 from texelrt.primitives.types import FLOAT32
+from texelrt.sizes.formula import Formula, as_size, deferred
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div, content, exact_quotient, hint
 
@@ -85,7 +87,7 @@ class Axis:
 
 @op("Upsample", word="resize")
 def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
-    factors = call.attribute("scales") if scales is None else call.floats(scales)
+    factors = call.attribute("scales") if scales is None else call.reals(scales)
     return _resize(call, x, range(x.rank), *_by_scales(x.shape, factors), None)
 
 
@@ -103,7 +105,7 @@ def resize(
     shape = [x.shape[axis] for axis in chosen]
     scales, sizes = (None if given is None or given.empty else given for given in (scales, sizes))
     if scales is not None and sizes is None:
-        lengths, ratios = _by_scales(shape, call.floats(scales))
+        lengths, ratios = _by_scales(shape, call.reals(scales))
     elif sizes is not None and scales is None:
         lengths, ratios = _by_sizes(call, shape, call.dims(sizes))
     else:
@@ -119,10 +121,20 @@ def _simplest(value: float) -> Fraction:
     return next((f for f in tries if np.float32(float(f)) == value), Fraction(value))
 
 
-def _by_scales(shape: Sequence[Dim], scales: Sequence[float]) -> tuple[list[Dim], list[Ratio]]:
-    if len(scales) != len(shape) or not all(scale > 0 for scale in scales):
-        raise InputError(f"the scales {list(scales)} do not suit {show(shape)}")
-    ratios: list[Ratio] = [_simplest(scale).as_integer_ratio() for scale in scales]
+@lru_cache(maxsize=1024)
+def _term(which: int, scale: float) -> int:
+    """A scale's numerator or its denominator, or 0 if it is not a positive number."""
+    return _simplest(scale).as_integer_ratio()[which] if 0 < scale < math.inf else 0
+
+
+def _by_scales(
+    shape: Sequence[Dim], scales: Sequence[float | Formula]
+) -> tuple[list[Dim], list[Ratio]]:
+    ratios: list[Ratio] = [
+        (as_size(deferred(_term, 0, scale)), as_size(deferred(_term, 1, scale))) for scale in scales
+    ]
+    if len(scales) != len(shape) or not all(top for top, _ in ratios):
+        raise InputError(f"the scales {list(map(float, scales))} do not suit {show(shape)}")
     return [size * top // bottom for size, (top, bottom) in zip(shape, ratios, strict=True)], ratios
 
 

@@ -11,6 +11,7 @@ from texelrt.graph.model import Graph, Node
 from texelrt.primitives.loops import Body
 from texelrt.primitives.tensor import Tensor
 from texelrt.primitives.types import Array
+from texelrt.sizes.formula import Formula
 from texelrt.sizes.size import Dim, Size, fits
 
 # Called with the `Call` and the node's inputs, where an omitted one is None.
@@ -91,6 +92,11 @@ class Call:
 
     def floats(self, tensor: Tensor) -> list[float]:
         return [float(value) for value in self.tracing.contents(tensor, from_data=False).flat]
+
+    def reals(self, tensor: Tensor) -> list[float | Formula]:
+        """Like `floats`, but one that changes between runs is a formula."""
+        values = self.tracing.contents(tensor, from_data=False).flat
+        return [value if isinstance(value, Formula) else float(value) for value in values]
 
     def count(self, tensor: Tensor) -> Dim:
         """A size that data decides. The device computes it, and it is read back."""

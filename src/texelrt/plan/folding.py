@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from texelrt.primitives.evaluate import evaluate
 from texelrt.primitives.expr import Expr
@@ -60,22 +62,28 @@ def _dims(index: Index) -> Iterable[Dim]:
             yield from (atom.bottom, *_dims(atom.top))
 
 
+@dataclass(frozen=True)
+class _Key:
+    parts: tuple[Hashable, ...]
+    leaves: list[Array] = field(compare=False)  # kept, since the parts hold their addresses
+
+
 class Folder:
     def __init__(self) -> None:
-        self._folded: dict[Hashable, tuple[Array, list[Array]]] = {}
+        # An entry lasts while a plan or a device has its array.
+        self._folded: WeakValueDictionary[_Key, Array] = WeakValueDictionary()
 
     def fold(self, tensor: Tensor) -> None:
         """Makes a foldable tensor a constant: the same array in every plan."""
         steps = ancestors([tensor])
         arrays = {step: step.array for step in steps if step.array is not None}
-        key = (_recipe(steps), *map(array_key, arrays.values()))
-        if key not in self._folded:
-            leaves = list(arrays.values())
+        key = _Key((_recipe(steps), *map(array_key, arrays.values())), list(arrays.values()))
+        if (folded := self._folded.get(key)) is None:
             for step in steps:
                 if isinstance(step.source, Map):
                     arrays[step] = evaluate(step.source, arrays.__getitem__)
-            self._folded[key] = arrays[tensor].astype(tensor.dtype), leaves
-        tensor.source = Known(self._folded[key][0])
+            folded = self._folded[key] = arrays[tensor].astype(tensor.dtype)
+        tensor.source = Known(folded)
 
 
 def _recipe(steps: list[Tensor]) -> bytes:

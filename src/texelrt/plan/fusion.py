@@ -27,6 +27,7 @@ from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import Size, exact_quotient, hint, product, same
 
 _CHEAP = 16  # operations that are quicker to repeat than to store and load
+_LEAST_PICKED = 64  # elements for each index, over which checking it again costs little
 _MOST_NODES = 600
 _MOST_DEPTH = 160
 _MOST_ATOMS = 200  # in a load's indices, which can double with each reshape that does not cancel
@@ -191,6 +192,8 @@ class _Fuser:
             return False
         if source.decodes or not (weight.cost or weight.loops):
             return True
+        if self.merge and self._picks_weights(tensor, source, weight, uses):
+            return True
         if not self.merge or any(use.operand for use in uses):
             return False
         if len({use.draft for use in uses}) > 1:
@@ -207,6 +210,24 @@ class _Fuser:
             for use in distinct
         )
         return not in_window and weight.cost * len(distinct) <= _CHEAP
+
+    def _picks_weights(self, tensor: Tensor, source: Map, weight: Weight, uses: list[Use]) -> bool:
+        """Whether a few indices choose whole rows or matrices of a product, as of some experts."""
+        load = source.value
+        if load.op != "load" or weight.loops or not all(use.operand for use in uses):
+            return False
+        held = load.data.source
+        lies_ready = not isinstance(held, Primitive) or load.data in self.constant
+        if not (lies_ready or (isinstance(held, Map) and held.decodes)):
+            return False
+        choices = {
+            v
+            for index in load.indices
+            for x in index.leaves()
+            if not isinstance(x, Var)
+            for v in x.free
+        }
+        return hint(tensor.size) >= _LEAST_PICKED * hint(product(v.extent for v in choices))
 
     def _has_room(self, use: Use, tensor: Tensor, sources: list[Tensor], weight: Weight) -> bool:
         draft = use.draft

@@ -67,6 +67,11 @@ def _concrete(array: Array, type: Type) -> Array:
     return array.astype(NUMPY[type], copy=False)
 
 
+def _reduced(reduction: Expr, terms: Array) -> Any:
+    with np.errstate(all="ignore"):
+        return _REDUCERS[reduction.data].reduce(terms, axis=0, dtype=terms.dtype)
+
+
 class _Evaluator:
     def __init__(
         self,
@@ -179,11 +184,17 @@ class _Evaluator:
         shape = [int(variable.extent) for variable in expr.binds]
         axes = np.indices((*shape, *[1] * self.rank), sparse=True)
         value = self._inner(dict(zip(expr.binds, axes, strict=False)), len(shape))(expr.args[0])
-        value = _concrete(value, expr.type) if _has(value, Formula) else value
         value = np.broadcast_to(value, np.broadcast_shapes(value.shape, (*shape, *[1] * self.rank)))
         flat = value.reshape(-1, *value.shape[len(shape) :], 1)
-        with np.errstate(all="ignore"):
-            total = _REDUCERS[expr.data].reduce(flat, axis=0, dtype=flat.dtype)
+        if _has(flat, Formula):
+
+            def combine(*terms: Any) -> Any:
+                return _reduced(expr, np.array(terms).astype(NUMPY[expr.type])).item()
+
+            columns = flat.reshape(len(flat), -1).T
+            totals = [deferred(combine, *column) for column in columns]
+            return np.array(totals, object).reshape(flat.shape[1:-1])
+        total = _reduced(expr, flat)
         return _wrapped(total[..., 0], expr.type)
 
     def _fold(self, expr: Expr) -> Array:

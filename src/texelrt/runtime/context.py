@@ -39,6 +39,7 @@ class Context:
         self._informed: WeakSet[Step] = WeakSet()  # planned since the last overflow
         self._folder = Folder()
         self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
+        self._shaped = self._folded.copy()  # those that depend on sizes
 
     def load(
         self, scope: Scope, outputs: Sequence[Tensor], updates: Updates
@@ -52,6 +53,12 @@ class Context:
         self._informed.update(plan.steps)
         executable = Loaded(self.engine, plan)
         return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
+
+    def trim(self) -> None:
+        """Comes after a plan is dropped to make room for another."""
+        assert self.engine is not None
+        self.engine.trim()
+        self._shaped.clear()
 
     def settings(self) -> str | None:
         """All that a plan depends on beside its graph. None once an overflow has changed that."""
@@ -86,12 +93,13 @@ class Context:
             stacklevel=5,
         )
 
-    def fold(self, node: Node, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs a node on constants, once, so that every plan gets the same arrays."""
+    def fold(self, node: Node, inputs: Mapping[str, Any], constant: bool) -> dict[str, Any]:
+        """Runs a node on constants or on sizes, once, so that every plan gets the same arrays."""
         key = (
             node,
             *(array_key(x) if isinstance(x, np.ndarray) else id(x) for x in inputs.values()),
         )
-        if key not in self._folded:
-            self._folded[key] = self.host.run(node, inputs), inputs
-        return self._folded[key][0]
+        known = self._folded if constant else self._shaped
+        if (found := known.get(key)) is None:
+            found = known[key] = self.host.run(node, inputs), inputs
+        return found[0]

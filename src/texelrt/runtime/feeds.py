@@ -15,6 +15,7 @@ from texelrt.primitives.compose import resized
 from texelrt.primitives.tensor import Fed, Known, Tensor, tensor
 from texelrt.primitives.types import Array
 from texelrt.runtime.growth import Prefix
+from texelrt.sizes.formula import deferred
 from texelrt.sizes.size import Dim, Scope
 
 # What is expected of a shape: for each axis a fixed size, a name that equal axes share, or None.
@@ -26,6 +27,17 @@ _SHAPE, _SIZES = attrgetter("shape"), attrgetter("sizes")
 
 def _values(array: Array) -> Any:
     return array.ravel().tolist()
+
+
+def _bits(array: Array) -> Any:
+    return _values(array.view(np.int32))
+
+
+def _float(bits: int) -> float:
+    return float(np.int32(bits).view(np.float32))
+
+
+_READERS = _SHAPE, _values, _bits
 
 
 def _kind(value: Any) -> Any:
@@ -90,8 +102,12 @@ class Feeds:
         return first if first == symbol else symbol  # always equal here; comparing makes the guard
 
     def contents(self, name: str, value: Array, shape: list[Dim] | tuple[Dim, ...]) -> Array:
-        """An input's values: symbols for integers, and else exactly these."""
+        """An input's values: symbols for integers, formulas for floats, and else exactly these."""
         fixed = [int(dim) for dim in shape]
+        if value.dtype == np.float32 and value.size <= _MOST_VALUES and not self._literal:
+            self._sources.append((name, _bits))
+            floats = [deferred(_float, self._scope.symbol(bits)) for bits in _bits(value)]
+            return np.array(floats, object).reshape(fixed)
         if value.dtype.kind not in "iu" or self._literal:
             self._exact[name] = value.tobytes()
             return value
@@ -106,7 +122,7 @@ class Feeds:
             return None
         return [
             {name: (dtype.name, rank) for name, (dtype, rank) in self._kinds.items()},
-            [(name, read is _values) for name, read in self._sources],
+            [(name, _READERS.index(read)) for name, read in self._sources],
             {name: exact.hex() for name, exact in self._exact.items()},
             self._scope.symbols,
         ]
@@ -117,7 +133,7 @@ class Feeds:
         feeds = cls(Scope(), literal=False)
         kinds, sources, exact, feeds._scope.symbols = described
         feeds._kinds = {name: (np.dtype(dtype), rank) for name, (dtype, rank) in kinds.items()}
-        feeds._sources = [(name, _values if values else _SHAPE) for name, values in sources]
+        feeds._sources = [(name, _READERS[reader]) for name, reader in sources]
         feeds._exact = {name: bytes.fromhex(text) for name, text in exact.items()}
         return feeds
 

@@ -15,7 +15,7 @@ from texelrt.plan.status import failure
 class Loaded:
     def __init__(self, engine: Engine, plan: Plan) -> None:
         self._steps, self.flat = plan.steps, flatten(plan)
-        self._inner = engine.load(self.flat)
+        self._plans, self._inner = engine.plans, engine.load(self.flat)
 
     def run(
         self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
@@ -32,6 +32,7 @@ class Loaded:
             raise self._failure(report) from None
 
     def close(self) -> None:
+        self._plans.discard(self.flat)
         self._inner.close()
 
     def _failure(self, report: Reported) -> TexelError:

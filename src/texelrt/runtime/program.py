@@ -135,6 +135,7 @@ class Program(Outline):
             saved.keep(stage)
         if len(stages) > _MOST_STAGES:
             stages.pop().close()
+            self.context.trim()
         symbols = stage.match(values)
         assert symbols is not None
         return stage, symbols

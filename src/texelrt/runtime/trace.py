@@ -91,7 +91,7 @@ class Tracer(Lowerer):
             inputs = {name: self._fixed(name, constant) for name in node_reads(node)}
             if any(value is None for value in inputs.values()) or not self.program.is_pure(node):
                 raise
-            self.results.update(self.program.context.fold(node, inputs))
+            self.results.update(self.program.context.fold(node, inputs, constant))
 
     def _fixed(self, name: str, constant: bool) -> Any:
         """The value of a constant or of shape arithmetic; else None."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -75,6 +76,7 @@ class GlEngine:
             emulated=gpu.device.kind == "software",
         )
         self.target: Target = FragmentTarget(capabilities.without(flags.disable), flags.pack, edges)
+        self.plans: WeakSet[FlatPlan] = WeakSet()
         self._gpu = gpu
         self._shared = Resources(gpu, stats, Pool(gpu, edges.longest, stats), edges.longest)
         self.arrays: Arrays = _Arrays(self._shared.pool, self.target)
@@ -95,7 +97,17 @@ class GlEngine:
         weights = self._gpu.call(self._place, plan.constants)
         self._shaders.prepare(shaders)
         programs = [self._shaders.compiled[shader.key] for shader in shaders]
+        self.plans.add(plan)
         return Passes(plan, programs, weights, self._shared, Pace(plan, self.target.capabilities))
+
+    def trim(self) -> None:
+        self._gpu.call(self._trim)
+
+    def _trim(self) -> None:
+        self._programs.drop({linked.name for linked in self._shaders.drop_unused(self.plans)})
+        used = {weight_key(tensor) for plan in self.plans for tensor in plan.constants}
+        for key in self._weights.keys() - used:
+            self._weights.pop(key)[0].free()
 
     def _place(self, constants: list[Slot]) -> dict[Slot, Texture]:
         new = {weight_key(t): t for t in constants if weight_key(t) not in self._weights}

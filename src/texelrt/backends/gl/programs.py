@@ -55,6 +55,10 @@ class Programs:
         self._save(program, shader)
         return self._ready(shader)
 
+    def drop(self, names: set[int]) -> None:
+        for key in [key for key, name in self._names.items() if name in names]:
+            self._gl.glDeleteProgram(self._names.pop(key))
+
     def free(self) -> None:
         self._gl.glUseProgram(0)
         while self._names:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from texelrt.backends.arrays import BufferArrays
 from texelrt.backends.base import Arrays, Executable, Options
@@ -31,6 +32,7 @@ class VulkanEngine:
         capabilities = gpu.physical.capabilities.without(flags.disable)
         target = _target(capabilities, gpu.physical.limits, options)
         self.target: Target = target
+        self.plans: WeakSet[FlatPlan] = WeakSet()
         self._gpu = gpu
         compiler = Compiler(gpu, options.cache)
         self._shaders = ShaderStore(options, compiler.compile, restore=compiler.restore)
@@ -56,7 +58,14 @@ class VulkanEngine:
 
     def load(self, plan: FlatPlan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
+        self.plans.add(plan)
         return Replay(plan, pipelines, weights, self._resources)
+
+    def trim(self) -> None:
+        self._resources.queue.settle()
+        for pipeline in self._shaders.drop_unused(self.plans):
+            pipeline.destroy(self._gpu)
+        self._weights.trim(self.plans)
 
     def close(self) -> None:
         self._gpu.settle()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from weakref import WeakSet
 
 from texelrt.backends.arrays import BufferArrays
 from texelrt.backends.base import Arrays, Executable, Options
@@ -23,6 +24,7 @@ class WebGpuEngine:
         capabilities = gpu.adapter.capabilities.without(options.flags.disable)
         literal_sizes = not options.flags.shape_uniforms
         self.target: Target = ComputeTarget(capabilities, literal_sizes)
+        self.plans: WeakSet[FlatPlan] = WeakSet()
         self._shaders = ShaderStore(options, partial(compile_pipeline, gpu), source=wgsl.write)
         self._resources = Resources(gpu, options.stats)
         self._weights = Weights(self._resources.allocate, gpu.copy, capabilities.binding_bytes)
@@ -31,7 +33,12 @@ class WebGpuEngine:
 
     def load(self, plan: FlatPlan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
+        self.plans.add(plan)
         return Passes(plan, pipelines, weights, self._resources)
+
+    def trim(self) -> None:
+        list(self._shaders.drop_unused(self.plans))
+        self._weights.trim(self.plans)
 
     def close(self) -> None:
         self._shaders.compiled.clear()
