@@ -21,6 +21,8 @@ Record = dict[str, float]
 
 def planned_bytes(session: Any, feeds: Any) -> tuple[int, int]:
     """The weights, and the most that the other tensors ever hold at one time."""
+    from texelrt.sizes.table import evaluator
+
     stages = []
     session._watch(feeds, lambda stage, symbols, _: stages.append((stage.plan, symbols)))
     ((plan, symbols),) = stages
@@ -29,7 +31,7 @@ def planned_bytes(session: Any, feeds: Any) -> tuple[int, int]:
     for at, step in enumerate(plan.steps):
         first = dict.fromkeys(step.tensors, at) | first
     last |= dict.fromkeys(plan.outputs, len(plan.steps))
-    evaluate = plan.scope.function([tensor.storage.bytes(tensor) for tensor in first])
+    evaluate = evaluator(plan.scope, [tensor.storage.bytes(tensor) for tensor in first])
     sizes = dict(zip(first, evaluate(symbols), strict=True))
     weights = sum(sizes.pop(tensor) for tensor in plan.constants)
     live = (

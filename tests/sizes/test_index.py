@@ -7,6 +7,7 @@ import pytest
 
 from texelrt.sizes.index import Index, Var, flatten, unflatten
 from texelrt.sizes.size import Scope, product
+from texelrt.sizes.table import checker, evaluator
 
 
 def evaluate(index, number, grid):
@@ -45,10 +46,10 @@ def test_simplification_keeps_values_and_bounds(batch):
         forms = [index, index.merged(), index.without_remainders(), index.replace(Index.of)]
         bounds = [(form.low, form.high) for form in forms]
         others = [[rng.randint(1, 7), rng.randint(1, 7)] for _ in range(3 * (seed % 2))]
-        for values in filter(scope.checker(), [example, *others]):
+        for values in filter(checker(scope), [example, *others]):
 
             def number(dim, values=values, scope=scope):
-                return dim if isinstance(dim, int) else scope.function([dim])(values)[0]
+                return dim if isinstance(dim, int) else evaluator(scope, [dim])(values)[0]
 
             axes = np.indices([number(variable.extent) for variable in variables])
             want = compute(seed, axes, values)

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from texelrt.sizes.size import Scope, Size, ceil_div, guard_multiple, is_multiple, surely
+from texelrt.sizes.table import checker, evaluator
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, ceil_div]
 DECISIONS = [min, max, operator.lt, operator.ge, operator.eq, operator.ne, lambda a, b: abs(a)]
@@ -34,7 +35,7 @@ def test_guards_make_results_hold_for_other_values(batch):
         dims = compute(seed, [scope.symbol(rng.randint(1, 12)) for _ in range(2)])
         divisible = guard_multiple(dims[-2], 2) if seed % 4 == 0 else None
         claims = [(surely(dim), is_multiple(dim, 2), is_multiple(dim, 4)) for dim in dims]
-        holds, evaluate = scope.checker(), scope.function(dims)
+        holds, evaluate = checker(scope), evaluator(scope, dims)
         for values in filter(holds, itertools.product(range(0, 14), repeat=2)):
             served += 1
             plain = compute(seed, values)
@@ -51,4 +52,4 @@ def test_arithmetic_alone_needs_no_guard():
     n = scope.symbol(6)
     size = (n * 12 + 7) // 4 - n % 3
     assert isinstance(size, Size)
-    assert all(scope.checker()([value]) for value in range(1, 50))
+    assert all(checker(scope)([value]) for value in range(1, 50))

@@ -12,6 +12,7 @@ from texelrt.runtime.outline import is_control
 from texelrt.runtime.session import Runner
 from texelrt.runtime.stage import Stage
 from texelrt.shader import spirv
+from texelrt.sizes.table import evaluator
 
 _SUFFIXES = {"vulkan": "txt", "webgpu": "wgsl", "gl": "frag"}
 
@@ -33,7 +34,7 @@ class Inspection:
         self._stages.add(stage)
         if plan := stage.plan:
             for step in plan.steps:
-                self.steps.append((step, plan.scope.function(step.kernel.out.shape)(symbols)))
+                self.steps.append((step, evaluator(plan.scope, step.kernel.out.shape)(symbols)))
             self._weights |= {weight_key(t): weight_bytes(t) for t in flatten(plan).constants}
         if stage.refused and not (stage.loops or is_control(stage.refused)):
             self.hosted[stage.refused.label] = str(stage.refusal)

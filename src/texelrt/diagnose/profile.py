@@ -11,6 +11,7 @@ from typing import Any
 
 from texelrt.errors import OptionError
 from texelrt.runtime.stage import Stage
+from texelrt.sizes.table import evaluator
 
 _MOST_NAMED = 2  # nodes in a row of the table
 
@@ -74,11 +75,11 @@ def time_stage(stage: Stage, symbols: list[int], values: Mapping[str, Any]) -> l
         return []
     steps, scope = stage.plan.steps, stage.plan.scope
     seconds = stage.executable.profile(symbols, stage.feeds(stage.for_trial(values)))
-    turns = scope.function([step.turns for step in steps])(symbols)
+    turns = evaluator(scope, [step.turns for step in steps])(symbols)
     seconds = [each * count for each, count in zip(seconds, turns, strict=True)]
-    flops = scope.function([step.flops for step in steps])(symbols)
-    sizes = scope.function(
-        [step.turns * sum(t.storage.bytes(t) for t in step.tensors) for step in steps]
+    flops = evaluator(scope, [step.flops for step in steps])(symbols)
+    sizes = evaluator(
+        scope, [step.turns * sum(t.storage.bytes(t) for t in step.tensors) for step in steps]
     )(symbols)
     return [
         KernelTime(step.program.shader.key, tuple(step.nodes), seconds[at], flops[at], sizes[at])

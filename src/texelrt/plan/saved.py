@@ -8,7 +8,6 @@ Entries are JSON. None of their text is run: sizes are built again from integers
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -19,7 +18,6 @@ from texelrt.shader.saved import SavedShader, save
 from texelrt.sizes.size import Dim, Scope, Size
 
 Recipe: TypeAlias = tuple[str, ...]  # a kernel's words and the lines of its description
-_GUARD = re.compile(r"(==|!=|>=|>|<) -?[0-9]+")
 
 
 class SavedPrograms:
@@ -44,10 +42,8 @@ class SavedPrograms:
         saved, scope = json.loads(entry), self._scope
         for top, bottom in saved["quotients"]:
             scope.quotient(self._dim(top), self._dim(bottom))
-        for size, test in saved["guards"]:
-            if not _GUARD.fullmatch(test):
-                return {}
-            scope.guards[self._size(size), test] = None
+        for size, comparison, number in saved["guards"]:
+            scope.guards[self._size(size), comparison, int(number)] = None
         scope.multiples.update((self._size(size), int(n)) for size, n in saved["multiples"])
         return {
             recipe: [self._program(program, tensors) for program in programs]
@@ -78,11 +74,11 @@ class SavedPrograms:
     def save(self, programs: Mapping[Recipe, Sequence[Dispatch]]) -> None:
         scope = self._scope
         added = scope.atoms[self._atoms :]
-        if any(atom.source != " // ".join(f"({dim})" for dim in atom.needs) for atom in added):
+        if any(atom.kind != "quotient" for atom in added):
             return  # only quotients can be built again
         saved = {
             "quotients": [list(map(_plain, atom.needs)) for atom in added],
-            "guards": [(_plain(size), test) for size, test in scope.guards],
+            "guards": [(_plain(size), *test) for size, *test in scope.guards],
             "multiples": [(_plain(size), n) for size, n in scope.multiples.items()],
             "kernels": [_kernel(programs[r], tensors) for r, tensors in self._tensors.items()],
         }

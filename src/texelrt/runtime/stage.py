@@ -22,6 +22,7 @@ from texelrt.runtime.loading import Loaded
 from texelrt.runtime.outline import Outline
 from texelrt.runtime.trace import NeedsValues, Tracer
 from texelrt.sizes.size import Scope, Size, hint, is_multiple, product
+from texelrt.sizes.table import checker, evaluator
 
 
 class Stage:
@@ -56,7 +57,7 @@ class Stage:
             self._inputs = [t.source.name for t in self.plan.inputs if isinstance(t.source, Fed)]
         self._count, self.repeatable = len(computed), updates.repeatable
         self._has_prefixes = bool(tracer.feeds.roomy)
-        self._feeds, self._holds = tracer.feeds, tracer.scope.checker()
+        self._feeds, self._holds = tracer.feeds, checker(tracer.scope)
         tracer.values = {}  # the plan refers to its tracer, and must not keep this run's arrays
         self._last: list[int] | None = None
         self._resident: tuple[Collection[str] | None, list[bool]] = None, []
@@ -103,8 +104,8 @@ class Stage:
             if tensors[name].source is not update
         ]
         self._axes = {n: u.axis for n, u in appends.items() if tensors[n].source is u}
-        self._lengths = tracer.scope.function(
-            [tensors[name].shape[appends[name].axis or 0] for _, name in self.growths]
+        self._lengths = evaluator(
+            tracer.scope, [tensors[name].shape[appends[name].axis or 0] for _, name in self.growths]
         )
         writes = (write for write in updates.writes.values() if not write.appends)
         self._written = {w.after.source.name for w in writes if isinstance(w.after.source, Fed)}
@@ -117,12 +118,12 @@ class Stage:
         elif isinstance(value.source, Fed):
             self._copies[name] = value.source.name
         elif value.empty:
-            shape = scope.function(value.shape)
+            shape = evaluator(scope, value.shape)
             self._on_host[name] = lambda symbols: np.zeros(shape(symbols), value.dtype)
         elif (array := _sizes_or_constant(value)) is None:
             return False
         elif array.dtype == object:
-            sizes = scope.function(list(array.flat))
+            sizes = evaluator(scope, list(array.flat))
             self._on_host[name] = lambda symbols: np.array(sizes(symbols), value.dtype).reshape(
                 array.shape
             )

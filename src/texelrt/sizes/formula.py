@@ -20,16 +20,13 @@ class Formula:
                 self.sizes |= arg.sizes if isinstance(arg, Formula) else {arg: None}
 
     def _value(self, known: dict[Any, Any]) -> Any:
+        def value_of(arg: Any) -> Any:
+            if isinstance(arg, Formula):
+                return arg._value(known)
+            return known[arg] if isinstance(arg, Size) else arg
+
         if self not in known:
-            args = (
-                x._value(known)
-                if isinstance(x, Formula)
-                else known[x]
-                if isinstance(x, Size)
-                else x
-                for x in self._args
-            )
-            known[self] = self._function(*args)
+            known[self] = self._function(*map(value_of, self._args))
         return known[self]
 
     def __float__(self) -> float:

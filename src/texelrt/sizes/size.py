@@ -9,27 +9,29 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 Dim: TypeAlias = "int | Size"
 # A product of atoms, as their sorted positions in the scope. The empty one is the constant term.
 Monomial: TypeAlias = tuple[int, ...]
 Terms: TypeAlias = dict[Monomial, int]
 
-_MOST_SHIFTED = 10  # atoms in a term. Each doubles the work, and a guard serves where a proof lacks
+# Of a term whose lower bound is sought. Each doubles the work, and with no proof a guard serves.
+_MOST_ATOMS = 10
 
 
 @dataclass(frozen=True, eq=False)
 class _Atom:
-    """A symbol, or a quotient that a polynomial cannot express."""
+    """A symbol, or what a polynomial cannot express. `sizes.table` has a row for each kind."""
 
+    kind: Literal["symbol", "quotient", "root", "call"]
     hint: int
     low: int | None  # a proven lower bound
-    source: str  # Python source that computes it
-    rule: tuple[Any, ...] = field(repr=False)  # the same as data: how its row starts in a `Table`
     needs: tuple[Dim, ...] = ()
+    # A symbol's number, or the function to call. Its address must not get into a cache's key.
+    detail: tuple[Any, ...] = field(default=(), repr=False)
 
 
 class Scope:
@@ -38,55 +40,30 @@ class Scope:
     def __init__(self) -> None:
         self.atoms: list[_Atom] = []
         self.symbols = 0
-        self.guards: dict[tuple[Size, str], None] = {}
+        # Each is a size, a comparison and a number. An earlier one may protect a later division.
+        self.guards: dict[tuple[Size, str, int], None] = {}
         self.multiples: dict[Size, int] = {}
         self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}
-        self._quotients: dict[str, Size] = {}
-        self._functions: dict[str, Callable[..., Any]] = {"ceil_sqrt": ceil_sqrt}
+        self._quotients: dict[tuple[Dim, Dim], Size] = {}
+        self._roots: dict[Size, Size] = {}
 
     def symbol(self, example: int) -> Dim:
         """The next run-time value. Symbols are positive, so any other example stays a literal."""
         self.symbols += 1
-        at = self.symbols - 1
-        return self._positive(_Atom(example, None, f"values[{at}]", ("symbol", at)))
+        return self._positive(_Atom("symbol", example, None, detail=(self.symbols - 1,)))
 
     def computed(self, function: Callable[..., int], sizes: tuple[Size, ...]) -> Dim:
         """Like a symbol, but each run finds its value by calling `function` on `sizes`."""
-        name = f"function{len(self._functions)}"
-        self._functions[name] = function
-        source = f"{name}({', '.join(map(str, sizes))})"
         example = function(*map(hint, sizes))
-        return self._positive(_Atom(example, None, source, ("call", function), sizes))
+        return self._positive(_Atom("call", example, None, sizes, (function,)))
 
     def _positive(self, atom: _Atom) -> Dim:
         size = self._atom(atom)
         if not 0 < atom.hint < 2**31:
             return int(size)
-        self.guards[size, "> 0"] = None
-        self.atoms[-1] = _Atom(atom.hint, 1, atom.source, atom.rule, atom.needs)
+        self.guards[size, ">", 0] = None
+        self.atoms[-1] = replace(atom, low=1)
         return size
-
-    def function(self, dims: Sequence[Dim]) -> Callable[[Sequence[int]], list[int]]:
-        """Compiles `dims` into a function of the symbols' values."""
-        done: set[int] = set()
-        lines = [line for dim in dims for line in self._definitions(dim, done)]
-        return compile_lines([*lines, f"return [{', '.join(map(str, dims))}]"], self._functions)
-
-    def checker(self) -> Callable[[Sequence[int]], bool]:
-        """Compiles the guards. They run in order, so an early one protects a later division."""
-        done: set[int] = set()
-        lines = []
-        for size, test in self.guards:
-            lines += [*self._definitions(size, done), f"if not {size} {test}: return False"]
-        return compile_lines([*lines, "return True"], self._functions)
-
-    def _definitions(self, dim: Dim, done: set[int]) -> Iterable[str]:
-        for position in sorted({position for term in _terms(dim) for position in term} - done):
-            if position not in done:
-                done.add(position)
-                for need in self.atoms[position].needs:
-                    yield from self._definitions(need, done)
-                yield f"s{position} = {self.atoms[position].source}"
 
     def _atom(self, atom: _Atom) -> Size:
         self.atoms.append(atom)
@@ -95,24 +72,20 @@ class Scope:
         return size
 
     def quotient(self, top: Dim, bottom: Dim) -> Size:
-        source = f"({top}) // ({bottom})"
-        if source not in self._quotients:
+        if (top, bottom) not in self._quotients:
             low = _lower_bound(top)
             if low is not None and isinstance(bottom, Size):
                 low = 0 if low >= 0 and surely(bottom - 1) else None
             elif low is not None:
                 low //= hint(bottom)
-            atom = _Atom(hint(top) // hint(bottom), low, source, ("quotient",), (top, bottom))
-            self._quotients[source] = self._atom(atom)
-        return self._quotients[source]
+            atom = _Atom("quotient", hint(top) // hint(bottom), low, (top, bottom))
+            self._quotients[top, bottom] = self._atom(atom)
+        return self._quotients[top, bottom]
 
     def ceil_sqrt(self, size: Size) -> Size:
-        source = f"ceil_sqrt({size})"
-        if source not in self._quotients:
-            self._quotients[source] = self._atom(
-                _Atom(hint(ceil_sqrt(size.hint)), 1, source, ("root",), (size,))
-            )
-        return self._quotients[source]
+        if size not in self._roots:
+            self._roots[size] = self._atom(_Atom("root", hint(ceil_sqrt(size.hint)), 1, (size,)))
+        return self._roots[size]
 
     def make(self, terms: Terms) -> Dim:
         terms = {term: factor for term, factor in terms.items() if factor}
@@ -122,13 +95,6 @@ class Scope:
         if key not in self._sizes:
             self._sizes[key] = Size(self, dict(sorted(terms.items(), reverse=True)))
         return self._sizes[key]
-
-
-def compile_lines(lines: list[str], functions: dict[str, Any]) -> Callable[[Sequence[int]], Any]:
-    # The source holds only integers and generated names, never text from a model.
-    names: dict[str, Callable[[Any], Any]] = dict(functions)
-    exec("def evaluate(values):\n " + "\n ".join(lines), names)
-    return names["evaluate"]
 
 
 class Size:
@@ -206,7 +172,7 @@ class Size:
 
     def __bool__(self) -> bool:
         if not (surely(self - 1) or surely(-self - 1)):
-            self.scope.guards[self, "!= 0" if self.hint else "== 0"] = None
+            self.scope.guards[self, "!=" if self.hint else "==", 0] = None
         return self.hint != 0
 
     def __ge__(self, other: Dim) -> bool:
@@ -222,7 +188,7 @@ class Size:
         return _holds(other - self - 1)
 
     def __index__(self) -> int:
-        self.scope.guards[self, f"== {self.hint}"] = None
+        self.scope.guards[self, "==", self.hint] = None
         return self.hint
 
 
@@ -249,7 +215,7 @@ def _holds(dim: Dim) -> bool:
         return dim >= 0
     answer = dim.hint >= 0
     if not surely(dim if answer else -dim - 1):
-        dim.scope.guards[dim, ">= 0" if answer else "< 0"] = None
+        dim.scope.guards[dim, ">=" if answer else "<", 0] = None
     return answer
 
 
@@ -264,7 +230,7 @@ def _shifted_bound(dim: Size) -> int | None:
     """Writes each atom as its bound plus something non-negative, and looks at the signs."""
     shifted: Terms = {}
     for term, factor in dim.terms.items():
-        if len(set(term)) > _MOST_SHIFTED:
+        if len(set(term)) > _MOST_ATOMS:
             return None
         part: Terms = {(): factor}
         for position in term:

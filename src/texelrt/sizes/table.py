@@ -17,7 +17,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from texelrt.sizes.size import Dim, Scope, Size, ceil_sqrt, compile_lines
+from texelrt.sizes.size import Dim, Scope, Size, ceil_sqrt
 
 Row: TypeAlias = tuple[Any, ...]
 
@@ -56,7 +56,7 @@ class Table:
         """Compiles these rows into a function of the symbols' values."""
         source = _Source(self)
         source.lines.append(f"return [{', '.join([source.name(at) for at in wanted])}]")
-        return compile_lines(source.lines, source.functions)
+        return source.compiled()
 
     def checker(self, guards: Iterable[Guard]) -> Callable[[Sequence[int]], bool]:
         """The guards run in order, so an early one protects a later division."""
@@ -65,7 +65,8 @@ class Table:
             if comparison not in COMPARISONS:
                 raise ValueError(f"{comparison!r} is no comparison")
             source.lines.append(f"if not {source.name(at)} {comparison} {value:d}: return False")
-        return compile_lines([*source.lines, "return True"], source.functions)
+        source.lines.append("return True")
+        return source.compiled()
 
 
 class _Source:
@@ -75,7 +76,13 @@ class _Source:
         self._table = table
         self._names: dict[int, str] = {}
         self.lines: list[str] = []
-        self.functions: dict[str, Any] = {"root": ceil_sqrt}
+        self._functions: dict[str, Any] = {"root": ceil_sqrt}
+
+    def compiled(self) -> Callable[[Sequence[int]], Any]:
+        names = dict(self._functions)
+        exec("def evaluate(values):\n " + "\n ".join(self.lines), names)
+        function: Callable[[Sequence[int]], Any] = names["evaluate"]
+        return function
 
     def name(self, at: int) -> str:
         if at not in self._names:
@@ -97,7 +104,7 @@ class _Source:
             return " // ".join(map(self.name, parts))
         if kind == "root":
             return f"root({self.name(parts[0])})"
-        self.functions[f"f{at:d}"] = parts[0]
+        self._functions[f"f{at:d}"] = parts[0]
         return f"f{at:d}({', '.join(map(self.name, parts[1:]))})"
 
 
@@ -122,13 +129,12 @@ class Tabulator:
         return tuple(map(self, dims))
 
     def guards(self) -> list[Guard]:
-        tests = [(size, test.split()) for size, test in self._scope.guards]
-        return [Guard(self(size), comparison, int(value)) for size, (comparison, value) in tests]
+        return [Guard(self(size), comparison, n) for size, comparison, n in self._scope.guards]
 
     def _atom(self, position: int) -> int:
         if position not in self._atoms:
             atom = self._scope.atoms[position]
-            self._atoms[position] = self._add((*atom.rule, *map(self, atom.needs)))
+            self._atoms[position] = self._add((atom.kind, *atom.detail, *map(self, atom.needs)))
         return self._atoms[position]
 
     def _add(self, row: Row) -> int:
@@ -136,3 +142,15 @@ class Tabulator:
             self._numbers[row] = len(self.table.rows)
             self.table.rows.append(row)
         return self._numbers[row]
+
+
+def evaluator(scope: Scope, dims: Iterable[Dim]) -> Callable[[Sequence[int]], list[int]]:
+    """Compiles `dims` into a function of the symbols' values."""
+    rows = Tabulator(scope)
+    return rows.table.function(rows.each(dims))
+
+
+def checker(scope: Scope) -> Callable[[Sequence[int]], bool]:
+    """Compiles the guards so far into a test of the symbols' values."""
+    rows = Tabulator(scope)
+    return rows.table.checker(rows.guards())

@@ -22,6 +22,7 @@ from texelrt.runtime.program import Watch
 from texelrt.runtime.results import owned
 from texelrt.runtime.session import Runner, chosen_device, is_half
 from texelrt.sizes.size import Dim
+from texelrt.sizes.table import checker, evaluator
 from texelrt.tensors import dispatch, trees
 from texelrt.tensors.eager import unwrap
 from texelrt.tensors.held import Held, Placement, host_array, wrap
@@ -102,7 +103,7 @@ class Variant:
         self.states = StateUse(trace, [x for x in stand_ins if isinstance(x, Stateful)])
         self.outputs = tuple(port.name for port in trace.graph.outputs)
         self.for_host = frozenset(self.outputs[: self.count])
-        self.serves = trace.scope.checker()
+        self.serves = checker(trace.scope)
         trace.graph.inputs = self._ports(trace, call.sizes) + self.states.ports
         small = sum(x.nbytes for x in trace.graph.constants.values()) <= _MOST_COPIED_BYTES
         self.graph = rewrite(trace.graph) if small else trace.graph
@@ -175,7 +176,7 @@ def _output(leaf: Any, trace: Trace) -> Callable[[Any, list[int]], Any]:
     if leaf.unknown:
         trace.output(dispatch.op("Squeeze", dispatch.ints([leaf])))
         return lambda outputs, sizes: next(outputs)
-    evaluate = trace.scope.function([leaf.dim])
+    evaluate = evaluator(trace.scope, [leaf.dim])
     return lambda outputs, sizes: evaluate(sizes)[0]
 
 
