@@ -23,10 +23,13 @@ class Simulator:
 
     def __init__(self, capabilities, options):
         self.target = ComputeTarget(capabilities, not options.flags.shape_uniforms)
-        self.stats = options.stats
+        self.stats, self.plans = options.stats, set()
 
     def load(self, plan):
         return _Executable(plan, self.target.capabilities, self.stats)
+
+    def trim(self):
+        pass
 
     def close(self):
         pass
