@@ -26,11 +26,13 @@ def operands_to_hide(shader: Shader) -> set[tuple[Value, int]]:
         elif value.type == "f32" and value.op not in _OPAQUE:
             seen[value] = _STRICT_ARITHMETIC if value.op in STRICT else _FREE_ARITHMETIC
         if value.op not in (*_TRANSPARENT, "bitcast", "store", "pack_half"):
+            # Strict arithmetic may fuse with any that feeds it; other ops only with strict.
             least = _FREE_ARITHMETIC if value.op in STRICT else _STRICT_ARITHMETIC
             hidden |= {
                 (value, at)
                 for at, arg in enumerate(value.args)
-                if arg.type == "f32" and (seen.get(arg, _NOTHING) >= least or _decides(value, at))
+                if arg.type == "f32"
+                and (seen.get(arg, _NOTHING) >= least or _is_zero_factor(value, at))
             }
         if _cancels(value):
             hidden.add((value, 1))
@@ -38,8 +40,8 @@ def operands_to_hide(shader: Shader) -> set[tuple[Value, int]]:
     return hidden
 
 
-def _decides(value: Value, at: int) -> bool:
-    """Whether it is a zero, from which a driver would tell the result without the other operand."""
+def _is_zero_factor(value: Value, at: int) -> bool:
+    """From a literal zero a driver would tell the result, though the other operand be NaN."""
     operand = value.args[at]
     multiplies = value.op in ("mul", "div", "fma") and at < 2
     return multiplies and operand.op == "const" and operand.number == 0

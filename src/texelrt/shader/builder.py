@@ -235,6 +235,7 @@ class Builder:
                 yield counter
 
     def mark(self) -> int:
+        """The present place in the innermost block, for `since` and `reorder`."""
         return len(self._blocks[-1])
 
     def since(self, mark: int) -> list[Value]:

@@ -12,6 +12,7 @@ from texelrt.shader.spirv_module import (
     SCOPE_WORKGROUP,
     Capability,
     Decoration,
+    Mode,
     Module,
     Op,
     Storage,
@@ -19,8 +20,8 @@ from texelrt.shader.spirv_module import (
     string,
 )
 
-# The opcode for f32, i32, u32 and bool operands.
-_KINDS = {"f32": 0, "mat": 0, "i32": 1, "u32": 2, "boo": 3}
+# Which column of the next two tables serves a type, by the first three letters of its name.
+_COLUMNS = {"f32": 0, "mat": 0, "i32": 1, "u32": 2, "boo": 3}
 _OPCODES: dict[str, tuple[Op | None, ...]] = {
     "add": (Op.FAdd, Op.IAdd, Op.IAdd),
     "sub": (Op.FSub, Op.ISub, Op.ISub),
@@ -42,7 +43,7 @@ _OPCODES: dict[str, tuple[Op | None, ...]] = {
     "vector": (Op.CompositeConstruct,) * 3,
     "matrix_multiply_add": (Op.CooperativeMatrixMulAddKHR,),
 }
-# Instructions of GLSL.std.450, likewise.
+# Instructions of GLSL.std.450.
 _EXTENDED = {
     "round": (2,), "trunc": (3,), "abs": (4,), "floor": (8,), "ceil": (9,), "sin": (13,),
     "cos": (14,), "exp": (27,), "log": (28,), "exp2": (29,), "log2": (30,), "sqrt": (31,),
@@ -52,6 +53,7 @@ _EXTENDED = {
 _PACK_HALF = 58
 _IMAGE_FORMATS = {32: 30, 16: 31}  # Rgba32ui and Rgba16ui
 _THREE_DIMENSIONS, _LOD = 2, 0x2
+_NO_FORMAT, _SAMPLED, _STORED = 0, 1, 2
 _LOOP_CONTROLS = {"": 0, "unrolled": 1, "rolled": 2}
 _CASTS = {
     ("f32", "i32"): Op.ConvertFToS,
@@ -65,6 +67,8 @@ _BUILTINS = {
     "local_index": (29, None), "subgroup": (40, None), "lane": (41, None),
     "subgroup_size": (36, None),
 }  # fmt: skip
+_LOGICAL, _GLSL450, _VULKAN = 0, 1, 3  # the addressing model, and the two memory models
+_GL_COMPUTE = 5
 _ACQUIRE_RELEASE_WORKGROUP = 0x8 | 0x100
 _MAKE_AVAILABLE, _MAKE_VISIBLE, _NON_PRIVATE = 0x8, 0x10, 0x20
 
@@ -112,17 +116,17 @@ class _Writer:
     def write_header(self, main: int) -> None:
         module, header = self.module, self.module.header
         encode(header, Op.ExtInstImport, self.glsl, *string("GLSL.std.450"))
-        encode(header, Op.MemoryModel, 0, 3 if self.explicit_sharing else 1)
-        encode(header, Op.EntryPoint, 5, main, *string("main"), *self.inputs)
-        encode(header, Op.ExecutionMode, main, 17, self.shader.workgroup, 1, 1)
+        encode(header, Op.MemoryModel, _LOGICAL, _VULKAN if self.explicit_sharing else _GLSL450)
+        encode(header, Op.EntryPoint, _GL_COMPUTE, main, *string("main"), *self.inputs)
+        encode(header, Op.ExecutionMode, main, Mode.LocalSize, self.shader.workgroup, 1, 1)
         if self.dialect.keeps_nan:
             module.capabilities.add(Capability.SignedZeroInfNanPreserve)
             module.extensions.add("SPV_KHR_float_controls")
-            encode(header, Op.ExecutionMode, main, 4461, 32)
+            encode(header, Op.ExecutionMode, main, Mode.SignedZeroInfNanPreserve, 32)
         if self.dialect.rounds_halves and Capability.Float16 in module.capabilities:
             module.capabilities.add(Capability.RoundingModeRTE)
             module.extensions.add("SPV_KHR_float_controls")
-            encode(header, Op.ExecutionMode, main, 4462, 16)
+            encode(header, Op.ExecutionMode, main, Mode.RoundingModeRTE, 16)
 
     def emit(self, op: Op, *operands: int) -> None:
         encode(self.module.code, op, *operands)
@@ -149,13 +153,13 @@ class _Writer:
         for value in body:
             args = [self.operand(value, at) for at in range(len(value.args))]
             if value.op in _OPCODES:
-                opcode = _OPCODES[value.op][_KINDS[value.args[0].type[:3]]]
+                opcode = _OPCODES[value.op][_COLUMNS[value.args[0].type[:3]]]
                 assert opcode is not None
                 self.ids[value] = self.result(opcode, value.type, *args)
                 if value.type == "f32" and value.op in STRICT and self.dialect.no_contraction:
                     self.module.decorate(self.ids[value], Decoration.NoContraction)
             elif value.op in _EXTENDED:
-                number = _EXTENDED[value.op][_KINDS[value.args[0].type[:3]]]
+                number = _EXTENDED[value.op][_COLUMNS[value.args[0].type[:3]]]
                 self.ids[value] = self.result(Op.ExtInst, value.type, self.glsl, number, *args)
             else:
                 self.ids[value] = getattr(self, f"write_{value.op}")(value, *args)
@@ -275,7 +279,7 @@ class _Writer:
     def image(self, memory: Memory) -> int:
         """A storage image if it is written, and else a sampled one."""
         module = self.module
-        use = (2, _IMAGE_FORMATS[memory.bits]) if memory.writable else (1, 0)
+        use = (_STORED, _IMAGE_FORMATS[memory.bits]) if memory.writable else (_SAMPLED, _NO_FORMAT)
         type = module.declare(Op.TypeImage, module.type("u32"), _THREE_DIMENSIONS, 0, 0, 0, *use)
         if memory not in self.variables:
             variable = self.variables[memory] = module.variable(Storage.UniformConstant, type)

@@ -121,14 +121,18 @@ class Decoration(IntEnum):
     Block = 2
     ArrayStride = 6
     BuiltIn = 11
-    Restrict = 19
-    Aliased = 20
     NonWritable = 24
     NonReadable = 25
     Binding = 33
     DescriptorSet = 34
     Offset = 35
     NoContraction = 42
+
+
+class Mode(IntEnum):
+    LocalSize = 17
+    SignedZeroInfNanPreserve = 4461
+    RoundingModeRTE = 4462
 
 
 class Storage(IntEnum):
@@ -143,6 +147,7 @@ class Storage(IntEnum):
 SCOPE_DEVICE = 1
 SCOPE_WORKGROUP = 2
 SCOPE_SUBGROUP = 3
+_MAGIC = 0x07230203
 _VERSION = 0x00010300  # 1.3, which Vulkan 1.1 takes
 _MATRIX_USES = {"a": 0, "b": 1, "sum": 2, "half": 2}
 
@@ -230,7 +235,7 @@ class Module:
         encode(self.decorations, Op.Decorate, target, decoration, *operands)
 
     def binary(self) -> bytes:
-        words = [0x07230203, _VERSION, 0, self._last + 1, 0]
+        words = [_MAGIC, _VERSION, 0, self._last + 1, 0]
         for capability in sorted(self.capabilities):
             encode(words, Op.Capability, capability)
         for extension in sorted(self.extensions):

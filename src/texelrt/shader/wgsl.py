@@ -32,8 +32,7 @@ def _type(name: str) -> str:
     return name if width(name) == 1 else f"vec{width(name)}<{name[:3]}>"
 
 
-def _moved(access: Value) -> int:
-    """How many words a load or a store moves."""
+def _words_moved(access: Value) -> int:
     return width(access.type if access.op == "load" else access.args[-1].type)
 
 
@@ -55,7 +54,7 @@ class _Writer:
         self.atomic = {value.data for value in walk(shader.body) if value.op == "atomic_max"}
         for value in walk(shader.body):
             if value.op in ("load", "store") and value.data in self.words:
-                self.words[value.data] = min(self.words[value.data], _moved(value))
+                self.words[value.data] = min(self.words[value.data], _words_moved(value))
 
     def lines(self) -> Iterator[str]:
         shader = self.shader
@@ -101,9 +100,9 @@ class _Writer:
 
     def operand(self, value: Value, at: int) -> str:
         name = self.names[value.args[at]]
-        return self.unforeseen(f"bitcast<u32>({name})") if (value, at) in self.hidden else name
+        return self.opaque_float(f"bitcast<u32>({name})") if (value, at) in self.hidden else name
 
-    def unforeseen(self, bits: str) -> str:
+    def opaque_float(self, bits: str) -> str:
         """The float with these bits. A driver cannot see that every grid is one workgroup deep."""
         self.builtins["workgroup_id"] = "vec3<u32>"
         return f"bitcast<f32>({bits} + workgroup_id.z)"
@@ -123,13 +122,14 @@ class _Writer:
             return f"{value.number!r}f"
         # Drivers assume that all floats are finite, and make nonsense of any that they can see is
         # not.
-        return self.unforeseen(f"{value.data:#x}u")
+        return self.opaque_float(f"{value.data:#x}u")
 
     def write_uniform(self, value: Value) -> str:
         return f"size[{value.data // 4}].{'xyzw'[value.data % 4]}"
 
     def write_builtin(self, value: Value) -> str:
-        name, self.builtins[name], component = _BUILTINS[value.data]
+        name, type, component = _BUILTINS[value.data]
+        self.builtins[name] = type
         return f"i32({name}{component})"
 
     def write_xor(self, value: Value, a: str, b: str) -> str:
@@ -183,7 +183,7 @@ class _Writer:
         memory: Memory = access.data
         if memory.space == "local":
             return [memory.name]
-        count = _moved(access) // self.words[memory] if memory in self.words else 1
+        count = _words_moved(access) // self.words[memory] if memory in self.words else 1
         if count == 1:
             return [f"{memory.name}[{index}]"]
         return [f"{memory.name}[{index} * {count} + {at}]" for at in range(count)]
