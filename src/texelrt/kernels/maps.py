@@ -10,9 +10,9 @@ from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, lane_at
 from texelrt.kernels.kernel import Capabilities, Kernel, address, is_contiguous
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.walk import loads, nodes
+from texelrt.primitives.walk import largest_load, nodes
 from texelrt.sizes.index import Index, Var, unflatten
-from texelrt.sizes.size import Dim, Size, ceil_div, hint, is_multiple, product, same
+from texelrt.sizes.size import Dim, Size, ceil_div, is_multiple, product, same
 
 _WORKGROUP = 128
 
@@ -147,7 +147,7 @@ def _tile(kernel: Kernel) -> dict[Var, int]:
         # With no guard on the extent, the lanes still share the work of finding their row.
         widths[last] = 4 if isinstance(last.extent, Size) and not loops else 1
         return widths
-    largest = max(loads([kernel.value]), key=lambda load: hint(load.data.size), default=None)
+    largest = largest_load([kernel.value])
     if largest is not None and not loops and not is_contiguous(largest, last):
         for variable in kernel.variables[:-1]:
             if is_contiguous(largest, variable):  # a transpose: read and write whole sectors

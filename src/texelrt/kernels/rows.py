@@ -17,7 +17,7 @@ from texelrt.kernels.scalars import Accumulator, Scalar
 from texelrt.kernels.team import Team
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.walk import children, loads
+from texelrt.primitives.walk import children, largest_load
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import Dim, ceil_div, hint, product
@@ -79,7 +79,7 @@ class _Rows:
 
     def _lies_across(self, statistic: Expr, along: Var) -> bool:
         """Whether neighbours in memory belong to different rows."""
-        load = max(loads([statistic]), key=lambda load: hint(load.data.size), default=None)
+        load = largest_load([statistic])
         if load is None or not self.rows:
             return False
         return is_contiguous(load, self.rows[-1]) and not is_contiguous(load, along)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from texelrt.kernels.kernel import Capabilities, Kernel, is_contiguous
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.walk import loads, nodes
+from texelrt.primitives.walk import largest_load, nodes
 from texelrt.sizes.index import Var
 from texelrt.sizes.size import hint, is_multiple, product
 
@@ -23,7 +23,7 @@ def widths(kernel: Kernel, capabilities: Capabilities) -> dict[Var, int] | None:
         return None
     (loop,), (beside, last) = loops, kernel.variables[-2:]
     terms = product(variable.extent for variable in loop.binds)
-    load = max(loads([loop]), key=lambda load: hint(load.data.size), default=None)
+    load = largest_load([loop])
     if not isinstance(terms, int) or terms > _MOST_TERMS or not isinstance(beside.extent, int):
         return None
     if load is None or not is_contiguous(load, last) or not is_multiple(last.extent, 4):

@@ -12,10 +12,10 @@ from texelrt.kernels.emit import Emitter, Lane, lane_at, lanes_at
 from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.walk import children, loads, nodes
+from texelrt.primitives.walk import children, largest_load, nodes
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, IndexLike, Var
-from texelrt.sizes.size import Dim, hint, is_multiple, product
+from texelrt.sizes.size import Dim, is_multiple, product
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Tile:
 
 def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
     """Which way a tile's vectors should run, to match the operand in memory."""
-    load = max(loads([expr]), key=lambda load: hint(load.data.size), default=None)
+    load = largest_load([expr])
     if load is None or not rows.variables or not is_contiguous(load, rows.variables[-1]):
         return True
     return bool(depth.variables) and is_contiguous(load, depth.variables[-1])

@@ -10,7 +10,7 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import DOT, Attention, Contraction, Map, Tensor
-from texelrt.primitives.walk import Rewriter, loads, nodes, substitute
+from texelrt.primitives.walk import Rewriter, definition, loads, nodes, substitute
 from texelrt.sizes.index import Index, Var
 
 _REACH = 12  # how many maps may stand between the two products and the softmax
@@ -41,13 +41,6 @@ def find_attention(source: Contraction) -> Attention | None:
     score = Rewriter(replace={load: DOT}.get)(score)
     exprs, halves = (query, key, value, score), source.halves and inner.halves
     return Attention(source.variables, exprs, (position, depth), zeroes, halves=halves)
-
-
-def definition(load: Expr) -> Expr | None:
-    source = load.data.source
-    if not isinstance(source, Map) or any(expr.binds for expr in nodes(source.exprs)):
-        return None
-    return substitute(source.value, source.variables, load.indices)
 
 
 def _softmax_input(weights: Expr, position: Var) -> tuple[Expr, bool] | None:

@@ -9,7 +9,7 @@ from texelrt.kernels.kernel import axes_in_memory
 from texelrt.plan import work
 from texelrt.plan.flat import FlatPlan, Launch, Slot
 from texelrt.plan.plan import Plan
-from texelrt.primitives.tensor import Fed, Tensor
+from texelrt.primitives.tensor import Tensor
 from texelrt.sizes.size import Dim
 from texelrt.sizes.table import Tabulator
 
@@ -48,7 +48,7 @@ def _slot(tensor: Tensor, row: Tabulator) -> Slot:
         axes_in_memory(tensor),
         row(tensor.storage.bytes(tensor)),
         row.each(_edges(tensor)),
-        tensor.source.name if type(tensor.source) is Fed else None,
+        tensor.input_name,
         tensor.array,
     )
 

@@ -10,13 +10,20 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from texelrt.plan.attention import definition
 from texelrt.plan.outlining import Outliner
 from texelrt.primitives import expr as ex
 from texelrt.primitives import types
 from texelrt.primitives.expr import Expr, Reduction
 from texelrt.primitives.tensor import BOUNDED_QUERIES, DOT, Attention, Map, Tensor, tensor
-from texelrt.primitives.walk import Description, Rewriter, loads, nodes, reads, substitute
+from texelrt.primitives.walk import (
+    Description,
+    Rewriter,
+    definition,
+    loads,
+    nodes,
+    reads,
+    substitute,
+)
 from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import Dim, ceil_div, hint, product
 

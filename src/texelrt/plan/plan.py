@@ -19,7 +19,7 @@ from texelrt.plan.precision import Precision, assign
 from texelrt.plan.saved import Recipe, SavedPrograms
 from texelrt.plan.updates import Updates, write_in_place
 from texelrt.primitives.loops import Loop
-from texelrt.primitives.tensor import Attention, Fed, Known, Tensor
+from texelrt.primitives.tensor import Attention, Known, Tensor
 from texelrt.sizes.size import Dim, Scope
 
 
@@ -83,7 +83,7 @@ def make_plan(
     for step in steps:
         step.loop = loops[step.kernel]
     tensors = dict.fromkeys(tensor for step in steps for tensor in step.tensors)
-    inputs = [tensor for tensor in tensors if type(tensor.source) is Fed]
+    inputs = [tensor for tensor in tensors if tensor.input_name is not None]
     constants = [tensor for tensor in tensors if isinstance(tensor.source, Known)]
     return Plan(scope, steps, inputs, constants, outputs, cuts)
 

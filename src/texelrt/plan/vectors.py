@@ -6,11 +6,10 @@ import operator
 from functools import reduce
 
 from texelrt.kernels.kernel import Capabilities
-from texelrt.plan.attention import definition
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Known, Map, Tensor
-from texelrt.primitives.walk import Rewriter, loads, nodes, substitute
+from texelrt.primitives.walk import Rewriter, definition, loads, nodes, substitute
 from texelrt.sizes.index import Var
 from texelrt.sizes.size import hint
 

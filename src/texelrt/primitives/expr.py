@@ -331,7 +331,8 @@ def fold(
 ) -> Expr:
     """`value = step(i, value)` for i in order, `count` times (an i32) but at most `limit` times.
 
-    `sweeps` promises that one load moves with i, and that its indices never go back.
+    `sweeps` promises that one load moves with i, and that its indices never go back. It is the
+    node's `data`.
     """
     if limit == 0:
         return start

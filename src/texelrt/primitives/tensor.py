@@ -173,8 +173,14 @@ class Tensor:
     @property
     def array(self) -> Array | None:
         """The contents, if this is a plain constant."""
-        known = isinstance(self.source, Known) and self.source.array.dtype != object
-        return self.source.array if known and isinstance(self.source, Known) else None
+        if isinstance(self.source, Known) and self.source.array.dtype != object:
+            return self.source.array
+        return None
+
+    @property
+    def input_name(self) -> str | None:
+        """Under which a run feeds it. What a loop carries is a kind of `Fed` that has none."""
+        return self.source.name if type(self.source) is Fed else None
 
     def __getitem__(self, key: IndexLike | Sequence[IndexLike]) -> Expr:
         """One element. The indices must be in range, unless the result is `masked`."""

@@ -95,19 +95,19 @@ def atan(x: Expr) -> Expr:
     return select(fn.is_nan(x), x, fn.copy_sign(angle, x))
 
 
-def _halves(x: Expr) -> tuple[Expr, Expr]:
+def _half_exponentials(x: Expr) -> tuple[Expr, Expr]:
     """exp(|x|) / 2, which is finite for a little longer than exp(|x|), and exp(-|x|) / 2."""
     return fn.exp(fn.absolute(x) - _LN2), 0.5 * fn.decay(-fn.absolute(x))
 
 
 def sinh(x: Expr) -> Expr:
-    large, small = _halves(x)
+    large, small = _half_exponentials(x)
     series = x * fn.polynomial(x * x, [1 / math.factorial(n) for n in range(9, 0, -2)])
     return select(fn.absolute(x) < 1, series, fn.copy_sign(large - small, x))
 
 
 def cosh(x: Expr) -> Expr:
-    large, small = _halves(x)
+    large, small = _half_exponentials(x)
     return select(fn.absolute(x) < 2.0**-12, 1.0, large + small)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr, Lookup
-from texelrt.primitives.tensor import Primitive, Tensor
+from texelrt.primitives.tensor import Map, Primitive, Tensor
 from texelrt.sizes.index import Atom, Division, Index, Var
+from texelrt.sizes.size import hint
 
 
 def children(expr: Expr) -> Iterator[Expr]:
@@ -38,6 +39,11 @@ def loads(roots: Iterable[Expr]) -> list[Expr]:
 
 def reads(roots: Iterable[Expr]) -> list[Tensor]:
     return list(dict.fromkeys(load.data for load in loads(roots)))
+
+
+def largest_load(roots: Iterable[Expr]) -> Expr | None:
+    """The load of the largest tensor, whose layout a schedule should follow."""
+    return max(loads(roots), key=lambda load: hint(load.data.size), default=None)
 
 
 class Rewriter:
@@ -102,6 +108,14 @@ def _remake(expr: Expr, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> E
 
 def substitute(expr: Expr, variables: Iterable[Var], indices: Iterable[Index]) -> Expr:
     return Rewriter(dict(zip(variables, indices, strict=True)))(expr)
+
+
+def definition(load: Expr) -> Expr | None:
+    """What a load stands for, if it reads a map that has no loop."""
+    source = load.data.source
+    if not isinstance(source, Map) or any(expr.binds for expr in nodes(source.exprs)):
+        return None
+    return substitute(source.value, source.variables, load.indices)
 
 
 class Description:
