@@ -108,8 +108,8 @@ def compile_case(name: str, precision: str, folder: Path) -> Iterator[Record]:
             return pipeline
 
         def load(_: Any, plan: Any) -> None:
-            steps.update((step.program.shader.key, step) for step in plan.steps)
-            store.prepare(step.program.shader for step in plan.steps)
+            steps.update((step.dispatch.shader.key, step) for step in plan.steps)
+            store.prepare(step.dispatch.shader for step in plan.steps)
             raise _Planned
 
         store._compile = timed
@@ -118,7 +118,7 @@ def compile_case(name: str, precision: str, folder: Path) -> Iterator[Record]:
         for key, spent in seconds.items():
             record = {"case": f"{name} {precision}", "key": key, "seconds": spent}
             if key in steps:  # the others spilled, and gave way to these
-                shader, pipeline = steps[key].program.shader, store.compiled[key]
+                shader, pipeline = steps[key].dispatch.shader, store.compiled[key]
                 figures = statistics(engine._gpu, pipeline.handle)
                 record |= {"spills": pipeline.spills, "figures": figures}
                 if steps[key].kernel.core and hint(steps[key].flops) >= LARGE:

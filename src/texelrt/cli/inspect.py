@@ -40,7 +40,7 @@ def inspect(
             _ports("output", session.get_outputs())
             found = session._inspect(make_feeds(session.get_inputs(), inputs, dims, shapes))
             total = session.stats.device_bytes
-    kernels = [(s.program.shader.key, shape, ", ".join(s.nodes)) for s, shape in found.steps]
+    kernels = [(s.dispatch.shader.key, shape, ", ".join(s.nodes)) for s, shape in found.steps]
     _section(("kernel", "result", "nodes"), kernels, "There are no kernels.")
     _section(("on the host", "why"), list(found.hosted.items()), "Nothing runs on the host.")
     sizes = {"weights": found.weight_bytes, "the rest": total - found.weight_bytes, "in all": total}

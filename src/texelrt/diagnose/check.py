@@ -177,7 +177,7 @@ class _StageCheck:
         if problem:
             step = self._steps[self._stored[name]] if name in self._stored else None
             nodes = step.nodes if step else [n.label for n in self._nodes if name in n.outputs]
-            key = step.program.shader.key if step else "none of its own"
+            key = step.dispatch.shader.key if step else "none of its own"
             self._report.findings.append(Finding(name, tuple(nodes), key, problem))
 
 

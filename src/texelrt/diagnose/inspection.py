@@ -46,7 +46,7 @@ class Inspection:
     def shader_files(self) -> dict[str, bytes]:
         """By file name: each shader's source, and on Vulkan its SPIR-V too."""
         device, sources = self._device, self._listing.sources
-        shaders = {step.program.shader.key: step.program.shader for step, _ in self.steps}
+        shaders = {step.dispatch.shader.key: step.dispatch.shader for step, _ in self.steps}
         files = {}
         for key, shader in shaders.items():
             # Many fused ops make a key that is too long for a file's name.

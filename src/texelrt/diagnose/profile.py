@@ -82,6 +82,6 @@ def time_stage(stage: Stage, symbols: list[int], values: Mapping[str, Any]) -> l
         scope, [step.turns * sum(t.storage.bytes(t) for t in step.tensors) for step in steps]
     )(symbols)
     return [
-        KernelTime(step.program.shader.key, tuple(step.nodes), seconds[at], flops[at], sizes[at])
+        KernelTime(step.dispatch.shader.key, tuple(step.nodes), seconds[at], flops[at], sizes[at])
         for at, step in enumerate(steps)
     ]

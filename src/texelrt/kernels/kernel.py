@@ -48,7 +48,7 @@ class Kernel:
         return product(variable.extent for variable in self.variables)
 
     def describe(self) -> Description:
-        """Kernels whose descriptions have equal lines can share a program."""
+        """Kernels whose descriptions have equal lines can share a shader."""
         text = Description()
         names = [list(map(text.name, part)) for part in (self.variables, self.columns, self.exprs)]
         names.append([text.name(self.out), *map(text.index, self.position)])

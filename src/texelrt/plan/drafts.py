@@ -15,22 +15,22 @@ from texelrt.sizes.size import Dim, same
 
 
 @dataclass(frozen=True)
-class Weight:
+class Cost:
     """What an expression costs."""
 
-    cost: int = 0  # operations beyond those of a view, a border or a constant factor
+    operations: int = 0  # beyond those of a view, a border or a constant factor
     nodes: int = 0
     depth: int = 0
     loops: bool = False
     checks: bool = False
 
 
-def weigh(value: Expr) -> Weight:
+def cost_of(value: Expr) -> Cost:
     exprs = nodes([value])
     depths: dict[Expr, int] = {}
     for expr in exprs:
         depths[expr] = 1 + max((depths[child] for child in children(expr)), default=0)
-    return Weight(
+    return Cost(
         sum(not is_free(expr) for expr in exprs),
         len(exprs),
         depths[value],
@@ -66,10 +66,10 @@ class Draft:
         rows = self.rows
         return () if rows is None else tuple(v for v in moving(self.variables) if v not in rows)
 
-    def add(self, tensor: Tensor, weight: Weight) -> None:
-        self.fused[tensor] = bool(weight.cost)
-        self.nodes += weight.nodes
-        self.checks |= weight.checks
+    def add(self, tensor: Tensor, cost: Cost) -> None:
+        self.fused[tensor] = bool(cost.operations)
+        self.nodes += cost.nodes
+        self.checks |= cost.checks
 
     def take_core(
         self, tensor: Tensor, source: Primitive, load: Expr, order: tuple[int, ...]

@@ -19,7 +19,7 @@ def exposing(plan: Plan, tensors: Sequence[Tensor], target: Target) -> Plan:
     for at, step in enumerate(plan.steps[: 1 + max(map(last.__getitem__, tensors))]):
         steps.append(step)
         if (copy := copies.get(step.kernel.out)) and last[step.kernel.out] == at:
-            steps += [Step(program, copy) for program in target.schedule(copy, "copy")]
+            steps += [Step(dispatch, copy) for dispatch in target.schedule(copy, "copy")]
     return replace(plan, steps=steps, outputs=[copy.out for copy in copies.values()])
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from texelrt.errors import UnsupportedError
 from texelrt.kernels.kernel import Kernel, Target
 from texelrt.plan import work
-from texelrt.plan.folding import Folder
-from texelrt.plan.fusion import fuse
+from texelrt.plan.folding import ConstantFolder
+from texelrt.plan.fusion import Fuser
 from texelrt.plan.outlining import Outliner
 from texelrt.plan.pieces import Cuts, Cutter, binding_capacity
 from texelrt.plan.updates import Updates
@@ -22,14 +22,14 @@ _MOST_DISPATCHES = 64  # for one kernel's work
 
 
 def fuse_to_fit(
-    outputs: Sequence[Tensor], target: Target, folder: Folder, merge: bool, updates: Updates
+    outputs: Sequence[Tensor], target: Target, folder: ConstantFolder, merge: bool, updates: Updates
 ) -> tuple[list[Kernel], list[Tensor], Cuts]:
     """Also gives the outputs, with those that were cut replaced by their pieces."""
     outliner, outputs = Outliner(target.capabilities), [*outputs, *updates.roots]
     cutter = Cutter(outliner, partial(binding_capacity, target.capabilities))
     budget = work.dispatch_budget(target.capabilities)
     for attempt in range(_ROUNDS):
-        kernels = fuse(outputs, target, folder, outliner, merge, updates)
+        kernels = Fuser(outputs, target, folder, outliner, merge, updates).run()
         stored = dict.fromkeys(t for kernel in kernels for t in (kernel.out, *kernel.reads))
         wanted = {tensor: n for tensor in stored if (n := cutter.parts_to_hold(tensor)) > 1}
         if not wanted and attempt < _ROUNDS // 2:

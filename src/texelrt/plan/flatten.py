@@ -21,13 +21,13 @@ def flatten(plan: Plan) -> FlatPlan:
     slots = {tensor: _slot(tensor, row) for tensor in tensors}
     steps = [
         Launch(
-            step.program.shader,
-            [slots[tensor] if tensor else None for tensor in step.program.tensors],
+            step.dispatch.shader,
+            [slots[tensor] if tensor else None for tensor in step.dispatch.tensors],
             slots[step.kernel.out],
-            row.each(step.program.uniforms),
-            row.each(step.program.grid),
+            row.each(step.dispatch.uniforms),
+            row.each(step.dispatch.grid),
             row(work.work(step.kernel)),
-            tuple(step.program.errors),
+            tuple(step.dispatch.errors),
             row(step.turns) if step.loop else None,
         )
         for step in plan.steps

@@ -68,7 +68,7 @@ class _Key:
     leaves: list[Array] = field(compare=False)  # kept, since the parts hold their addresses
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self) -> None:
         # An entry lasts while a plan or a device has its array.
         self._folded: WeakValueDictionary[_Key, Array] = WeakValueDictionary()

@@ -13,12 +13,12 @@ from dataclasses import replace
 
 from texelrt.kernels.kernel import Kernel, Target, moving
 from texelrt.plan.attention import find_attention
-from texelrt.plan.drafts import Draft, Use, Weight, as_columns, inverse_order, weigh
-from texelrt.plan.folding import Folder, foldable
+from texelrt.plan.drafts import Cost, Draft, Use, as_columns, cost_of, inverse_order
+from texelrt.plan.folding import ConstantFolder, foldable
 from texelrt.plan.masks import Masks
-from texelrt.plan.outlining import Outliner, needs
+from texelrt.plan.outlining import Outliner, bindings_of
 from texelrt.plan.updates import Updates, overwritten
-from texelrt.plan.vectors import is_brief, with_its_norm
+from texelrt.plan.vectors import is_small_product, with_its_norm
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.sorting import LastPlaces
 from texelrt.primitives.tensor import Attention, Contraction, Fed, Known, Map, Primitive, Tensor
@@ -34,27 +34,14 @@ _MOST_ATOMS = 200  # in a load's indices, which can double with each reshape tha
 _MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a software driver allows
 
 
-def fuse(
-    outputs: Sequence[Tensor],
-    target: Target,
-    folder: Folder,
-    outliner: Outliner,
-    merge: bool,
-    updates: Updates,
-) -> list[Kernel]:
-    """The kernels in order, with their layouts still open.
+class Fuser:
+    """Without `merge`, only views are inlined, which is how fusion is checked against itself."""
 
-    Without `merge`, only views are inlined, which is how fusion is checked against itself.
-    """
-    return _Fuser(outputs, target, folder, outliner, merge, updates).run()
-
-
-class _Fuser:
     def __init__(
         self,
         outputs: Sequence[Tensor],
         target: Target,
-        folder: Folder,
+        folder: ConstantFolder,
         outliner: Outliner,
         merge: bool,
         updates: Updates,
@@ -73,6 +60,7 @@ class _Fuser:
         self.settled: set[tuple[Draft, Expr]] = set()
 
     def run(self) -> list[Kernel]:
+        """The kernels in order, with their layouts still open."""
         while self.waiting:
             *_, tensor = heapq.heappop(self.waiting)
             uses = list(self.uses.pop(tensor))
@@ -81,6 +69,7 @@ class _Fuser:
         return [draft.finish() for draft in reversed(self.drafts)]
 
     def _note(self, expr: Expr, within: Use) -> None:
+        """Records the loads in an expression as uses of their tensors, which then get a turn."""
         for use in within.uses_in(expr):
             if (use.draft, use.load) in self.settled:
                 continue  # an index from data, which comes back with each view that it goes through
@@ -124,22 +113,30 @@ class _Fuser:
             return bounded if self._fits(bounded) else attention
         source = self.outliner.fit(tensor, source)
         if isinstance(source, Contraction) and not self.target.has_schedule(tensor, source):
-            merged = with_its_norm(source) if self._is_brief(tensor) else None
-            return merged if merged and self._can_read(needs(merged.exprs)) else source.as_map()
+            merged = with_its_norm(source) if self._is_small_product(tensor) else None
+            return (
+                merged if merged and self._can_read(bindings_of(merged.exprs)) else source.as_map()
+            )
         return source
 
     def _can_read(self, tensors: set[Tensor | None]) -> bool:
         has_room = len(tensors) + 1 < self.target.capabilities.bindings
         return has_room and tensors.isdisjoint(self.overwritten)
 
-    def _is_brief(self, tensor: Tensor) -> bool:
-        return self.merge and self.target.cooperates and is_brief(tensor, self.target.capabilities)
+    def _is_small_product(self, tensor: Tensor) -> bool:
+        return (
+            self.merge
+            and self.target.cooperates
+            and is_small_product(tensor, self.target.capabilities)
+        )
 
     def _fits(self, source: Attention) -> bool:
         capabilities = self.target.capabilities
         if capabilities.emulated and source.loops[0].extent > _MOST_EMULATED_KEYS:
             return False
-        return len(needs(source.exprs) - {None}) + _reports(source) < capabilities.bindings
+        return (
+            len(bindings_of(source.exprs) - {None}) + _binds_status(source) < capabilities.bindings
+        )
 
     def _must_store(self, tensor: Tensor) -> bool:
         return tensor in self.outputs or tensor in self.outliner.made
@@ -159,46 +156,50 @@ class _Fuser:
         return Use(draft, value, moving(variables))
 
     def _place_map(self, tensor: Tensor, source: Map, uses: list[Use]) -> None:
-        weight, multiplies = weigh(source.value), isinstance(tensor.source, Contraction)
+        cost, multiplies = cost_of(source.value), isinstance(tensor.source, Contraction)
         stored = self._must_store(tensor) or self._comes_too_late(tensor, uses)
-        if stored or not self._inlines(tensor, source, weight, uses):
+        if stored or not self._inlines(tensor, source, cost, uses):
             root = self._start(tensor, source.variables, source.value)
-            root.draft.add(tensor, weight)
-            root.draft.rows = set(root.space) if weight.loops else None
+            root.draft.add(tensor, cost)
+            root.draft.rows = set(root.space) if cost.loops else None
             self._note(source.value, replace(root, operand=multiplies))
             return
         for use in uses:
             draft = use.draft
             if use.load not in draft.inlined:
                 value = substitute(source.value, source.variables, use.load.indices)
-                if weight.loops:
+                if cost.loops:
                     draft.rows = set(use.load.free)
                     shared = as_columns(value, draft.columns)
                     value = value if shared is None else shared
                 draft.inlined[use.load] = value
-                draft.add(tensor, weight)
+                draft.add(tensor, cost)
             draft.reads.discard(tensor)
             inside = replace(use, operand=use.operand or multiplies, depth=use.depth + 1)
             self._note(draft.inlined[use.load], inside)
 
-    def _inlines(self, tensor: Tensor, source: Map, weight: Weight, uses: list[Use]) -> bool:
+    def _inlines(self, tensor: Tensor, source: Map, cost: Cost, uses: list[Use]) -> bool:
         sources = reads(source.exprs)
-        if not all(self._has_room(use, tensor, sources, weight) for use in uses):
+        if not all(self._has_room(use, tensor, sources, cost) for use in uses):
             return False
         if tensor.order and any(isinstance(other.source, Fed) for other in sources):
             return False  # it is here to bring an input into the layout that a kernel wants
         is_only_reader = self.merge and self.uses.keys().isdisjoint(sources)
-        if is_only_reader and any(use.operand for use in uses) and _ends_a_function(tensor, source):
+        if (
+            is_only_reader
+            and any(use.operand for use in uses)
+            and _scales_a_stored_map(tensor, source)
+        ):
             return False
-        if source.decodes or not (weight.cost or weight.loops):
+        if source.decodes or not (cost.operations or cost.loops):
             return True
-        if self.merge and self._picks_weights(tensor, source, weight, uses):
+        if self.merge and self._picks_weights(tensor, source, cost, uses):
             return True
         if not self.merge or any(use.operand for use in uses):
             return False
         if len({use.draft for use in uses}) > 1:
             return False
-        if weight.loops:
+        if cost.loops:
             return self._joins_rows(tensor, source, uses)
         distinct = {use.load: use for use in uses}.values()
         if len(distinct) == 1 and _repeats(tensor, uses[0]) <= 1:
@@ -209,12 +210,12 @@ class _Fuser:
             and not use.loops <= set(use.draft.columns)
             for use in distinct
         )
-        return not in_window and weight.cost * len(distinct) <= _CHEAP
+        return not in_window and cost.operations * len(distinct) <= _CHEAP
 
-    def _picks_weights(self, tensor: Tensor, source: Map, weight: Weight, uses: list[Use]) -> bool:
+    def _picks_weights(self, tensor: Tensor, source: Map, cost: Cost, uses: list[Use]) -> bool:
         """Whether a few indices choose whole rows or matrices of a product, as of some experts."""
         load = source.value
-        if load.op != "load" or weight.loops or not all(use.operand for use in uses):
+        if load.op != "load" or cost.loops or not all(use.operand for use in uses):
             return False
         held = load.data.source
         lies_ready = not isinstance(held, Primitive) or load.data in self.constant
@@ -229,13 +230,13 @@ class _Fuser:
         }
         return hint(tensor.size) >= _LEAST_PICKED * hint(product(v.extent for v in choices))
 
-    def _has_room(self, use: Use, tensor: Tensor, sources: list[Tensor], weight: Weight) -> bool:
+    def _has_room(self, use: Use, tensor: Tensor, sources: list[Tensor], cost: Cost) -> bool:
         draft = use.draft
-        bindings = len(draft.reads - {tensor} | set(sources)) + 1 + (draft.checks or weight.checks)
+        bindings = len(draft.reads - {tensor} | set(sources)) + 1 + (draft.checks or cost.checks)
         return (
             bindings <= self.target.capabilities.bindings
-            and draft.nodes + weight.nodes <= _MOST_NODES
-            and use.depth + weight.depth <= _MOST_DEPTH
+            and draft.nodes + cost.nodes <= _MOST_NODES
+            and use.depth + cost.depth <= _MOST_DEPTH
             and sum(1 for index in use.load.indices for _ in index.leaves()) <= _MOST_ATOMS
         )
 
@@ -259,10 +260,16 @@ class _Fuser:
         return self.target.cooperates and not idle and as_columns(source.value, columns) is not None
 
     def _joins_twice(self, tensor: Tensor, uses: list[Use]) -> bool:
+        """Whether a small product with a vector can be computed at two places by its reader."""
         draft, rows = uses[0].draft, set(uses[0].load.free)
         whole = rows == set(moving(draft.variables)) and draft.rows in (None, rows)
         once = hint(draft.out.size) <= hint(tensor.size) and not any(use.loops for use in uses)
-        return whole and once and len({use.load for use in uses}) == 2 and self._is_brief(tensor)
+        return (
+            whole
+            and once
+            and len({use.load for use in uses}) == 2
+            and self._is_small_product(tensor)
+        )
 
     def _place_core(self, tensor: Tensor, source: Primitive, uses: list[Use]) -> None:
         order = self._as_core(tensor, source, uses)
@@ -275,7 +282,7 @@ class _Fuser:
             use.draft.reads.discard(tensor)
         draft = use.draft
         draft.take_core(tensor, source, use.load, order)
-        draft.checks |= _reports(source)
+        draft.checks |= _binds_status(source)
         space = moving((*source.variables, *source.loops))
         for expr in source.exprs:
             is_score = isinstance(source, Attention) and expr in (source.score, source.plain_score)
@@ -294,26 +301,26 @@ class _Fuser:
             return None
         if draft.core or draft.rows is not None:
             return None
-        weight = Weight(checks=_reports(source))
-        if not self._has_room(use, tensor, reads(source.exprs), weight):
+        cost = Cost(checks=_binds_status(source))
+        if not self._has_room(use, tensor, reads(source.exprs), cost):
             return None
         return inverse_order(use.load, draft.variables)
 
 
-def _ends_a_function(tensor: Tensor, source: Map) -> bool:
-    """Whether it scales what would otherwise be stored, and so can be stored in its place."""
+def _scales_a_stored_map(tensor: Tensor, source: Map) -> bool:
+    """Then it can be stored in that map's place, and a product need not repeat the scaling."""
     found = reads(source.exprs)
     if source.value.op != "mul" or source.decodes or len(found) != 1:
         return False
     inner = found[0].source
     if not isinstance(inner, Map) or inner.decodes or inner.softmax_of is not None:
         return False
-    return same(found[0].size, tensor.size) and weigh(inner.value).cost > 0
+    return same(found[0].size, tensor.size) and cost_of(inner.value).operations > 0
 
 
-def _reports(source: Primitive) -> bool:
-    """Whether its kernel binds the status word, for a failed check or for a factor's overflow."""
-    return source.halves or None in needs(source.exprs)
+def _binds_status(source: Primitive) -> bool:
+    """Its kernel needs the status word for a failed check, or for a factor's overflow."""
+    return source.halves or None in bindings_of(source.exprs)
 
 
 def _repeats(tensor: Tensor, use: Use) -> float:

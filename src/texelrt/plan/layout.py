@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from texelrt.kernels.kernel import Kernel, Target, axes_in_memory
-from texelrt.plan.outlining import needs
+from texelrt.plan.outlining import bindings_of
 from texelrt.plan.precision import Precision
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Known, Tensor
@@ -28,13 +28,13 @@ def lay_out(
         if kernel.core is None:
             _iterate_in_memory_order(kernel)
         can_report = target.cooperates and (
-            len(needs(kernel.exprs) | {None}) < target.capabilities.bindings
+            len(bindings_of(kernel.exprs) | {None}) < target.capabilities.bindings
         )
         if kernel.core and not can_report:
             kernel.core.halves = False
         # An output of halves is infinite where its type says so. Nothing else may be in silence.
         half = stores_halves and out.may_be_half and (can_report or out in outputs)
-        target.store_result(kernel, half and (out in outputs or not _is_few(kernel)))
+        target.store_result(kernel, half and (out in outputs or not _multiplies_a_vector(kernel)))
         kernel.watched = out.storage.bits == 16 and out not in outputs
 
 
@@ -49,8 +49,8 @@ def _store_given(kernel: Kernel, tensor: Tensor, target: Target, precision: Prec
         target.store_given(tensor, half and target.capabilities.half_storage)
 
 
-def _is_few(kernel: Kernel) -> bool:
-    """A product with a vector reads so much more than it writes that halves would gain nothing."""
+def _multiplies_a_vector(kernel: Kernel) -> bool:
+    """It then reads so much more than it writes that halves would gain nothing."""
     products = (t.source for t in kernel.fused if isinstance(t.source, Contraction))
     return kernel.core is None and any(len(product.loops) == 1 for product in products)
 
@@ -65,10 +65,11 @@ def _like_its_input(kernel: Kernel) -> tuple[int, ...] | None:
     if not candidates:
         return None
     load = max(candidates, key=lambda load: hint(load.data.size))
-    return tuple(sorted(range(kernel.out.rank), key=lambda axis: _rank(kernel, load, axis)))
+    return tuple(sorted(range(kernel.out.rank), key=lambda axis: _inwardness(kernel, load, axis)))
 
 
-def _rank(kernel: Kernel, load: Expr, axis: int) -> tuple[int, int]:
+def _inwardness(kernel: Kernel, load: Expr, axis: int) -> tuple[int, int]:
+    """How far inward the load has what moves along an axis: by its own axis, then by stride."""
     variable = kernel.position[axis].atom
     found = (-1, 0)
     for place, index in enumerate(load.indices[at] for at in axes_in_memory(load.data)):

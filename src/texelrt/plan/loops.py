@@ -36,7 +36,7 @@ def add_writes(updates: Updates, loops: Sequence[Loop]) -> None:
             updates.writes[value] = Write(None, target, starts)
 
 
-def in_order(kernels: Sequence[Kernel], loops: Sequence[Loop]) -> dict[Kernel, Loop | None]:
+def ordered_by_loop(kernels: Sequence[Kernel], loops: Sequence[Loop]) -> dict[Kernel, Loop | None]:
     """Each kernel with the loop that repeats it. One is put off only until it can run."""
     owners: dict[Kernel, Loop | None] = dict.fromkeys(kernels)
     if not loops:

@@ -128,6 +128,7 @@ class Masks:
     def _early(self, owner: Tensor, made: Tensor) -> Tensor:
         """Puts it in order right after what it reads, and so before every layer."""
         assert isinstance(made.source, Map)
+        # A fraction, since the next whole number is taken.
         made.serial = max((x.serial for x in reads(made.source.exprs)), default=-1) + 0.25
         return self._outliner.adopt(owner, made)
 

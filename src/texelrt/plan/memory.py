@@ -12,7 +12,8 @@ _SMALL = 2**20
 _FED = 2**30  # the first of the blocks that stand for inputs
 # With more tensors alive than this, the oldest shares with none, which keeps planning linear.
 _MOST_ALIVE = 128
-_EVERY_TENSOR: list[Slot] = []  # stands for the alive_with of such a one
+_EVERY_TENSOR: list[Slot] = []  # what such a one counts as alive with
+_MOST_UNORDERED = 64  # writes between two barriers, which keeps the search for them linear
 
 
 def aligned(size: int) -> int:
@@ -91,7 +92,7 @@ def alive_with(plan: FlatPlan) -> dict[Slot, list[Slot]]:
 def arrange(
     sizes: Mapping[Slot, int], beside: Mapping[Slot, Sequence[Slot]], block_bytes: int
 ) -> dict[Slot, Place]:
-    """The largest first, each in the lowest gap that its alive_with leave."""
+    """The largest first, each in the lowest gap left by those that are alive with it."""
     places: dict[Slot, Place] = {}
     alone = dict.fromkeys(tensor for tensor in beside if beside[tensor] is _EVERY_TENSOR)
     for tensor in sorted((t for t in beside if t not in alone), key=lambda t: -sizes[t]):
@@ -128,7 +129,7 @@ def barriers(plan: FlatPlan, places: Mapping[Slot, Place]) -> list[bool]:
             (places[t], memory.writable) for t, memory in bound if t is not None and t in places
         ]
         waits.append(
-            len(written) > 64  # keeps this search linear
+            len(written) > _MOST_UNORDERED
             or at in starts  # of a turn, which follows the last one
             or any(
                 place.overlaps(other)

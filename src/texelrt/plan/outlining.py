@@ -25,12 +25,12 @@ LONGEST_EMULATED = 2**14
 _LONGEST = 2**17
 _CHUNK = 4096
 _SHARE = 1024  # of a sum that workgroups share
-_FOLD_KERNELS = 16
+_FOLD_KERNELS = 16  # among which a software driver may share one long fold
 _MOST_UNROLLED = 32
 _MOST_GROWTH = 16  # of a stored part over all that its kernel reads and writes
 
 
-def needs(exprs: Iterable[Expr]) -> set[Tensor | None]:
+def bindings_of(exprs: Iterable[Expr]) -> set[Tensor | None]:
     """What a kernel must bind to read these. None is the word that reports a failed `require`."""
     return {
         expr.data if expr.op == "load" else None
@@ -90,15 +90,15 @@ class Outliner:
         return made
 
     def _narrowed(self, owner: Tensor, source: Primitive) -> Primitive | None:
-        if len(needs(source.exprs)) <= self.room:
+        if len(bindings_of(source.exprs)) <= self.room:
             return None
         touched = sum(hint(tensor.size) for tensor in (owner, *reads(source.exprs)))
         most, options = min(limits.MAX_ELEMENTS, max(2**24, _MOST_GROWTH * touched)), []
         for part, live in conditions(source.exprs).items():
             whole = ex.masked(live, part, 0)
             size = hint(product(variable.extent for variable in whole.free))
-            count = len(needs([part]))
-            fits = count > 1 and len(needs([whole])) <= self.room and size <= most
+            count = len(bindings_of([part]))
+            fits = count > 1 and len(bindings_of([whole])) <= self.room and size <= most
             if fits and _stands_alone(source, part, whole):
                 options.append((size > hint(owner.size), -count, len(nodes([part])), part, whole))
         if all(option[0] for option in options):  # each would store more than the result

@@ -12,7 +12,7 @@ from typing import Any
 
 from texelrt.errors import UnsupportedError
 from texelrt.kernels.kernel import Capabilities, axes_in_memory
-from texelrt.plan.outlining import Outliner, conditions, needs, swap
+from texelrt.plan.outlining import Outliner, bindings_of, conditions, swap
 from texelrt.primitives import expr as ex
 from texelrt.primitives import types
 from texelrt.primitives.compose import concat, replaced, resized, show
@@ -149,7 +149,7 @@ class Cutter:
     def _narrow(self, tensor: Tensor) -> None:
         """Cuts a reader of more pieces than it can bind, where that leaves each side fewer."""
         while isinstance(source := tensor.source, Primitive):
-            count = len(needs(source.exprs))
+            count = len(bindings_of(source.exprs))
             options = list(_ways_to_cut(source)) if count > self._outliner.room else []
             options = [option for option in options if option[0][1] < count]
             if not options:
@@ -251,12 +251,12 @@ def _ways_to_cut(source: Primitive) -> Iterator[tuple[tuple[int, int], Var, int,
     for variable, loop in variables.items():
         for point in _points(source, variable):
             sides = [
-                needs([_shorter(loop, variable, start, extent)])
+                bindings_of([_shorter(loop, variable, start, extent)])
                 if loop is not None
-                else needs(_restricted(source, variable, start, extent).exprs)
+                else bindings_of(_restricted(source, variable, start, extent).exprs)
                 for start, extent in ((0, point), (point, hint(variable.extent) - point))
             ]
-            if loop is None or len(needs([loop])) > min(map(len, sides)):
+            if loop is None or len(bindings_of([loop])) > min(map(len, sides)):
                 yield (max(map(len, sides)), min(map(len, sides))), variable, point, loop
 
 

@@ -10,13 +10,13 @@ from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Dispatch, Kernel, Target
 from texelrt.plan import work
 from texelrt.plan.fitting import fuse_to_fit
-from texelrt.plan.folding import Folder
+from texelrt.plan.folding import ConstantFolder
 from texelrt.plan.images import ImageTarget
 from texelrt.plan.layout import lay_out
-from texelrt.plan.loops import in_order
+from texelrt.plan.loops import ordered_by_loop
 from texelrt.plan.pieces import Cuts
 from texelrt.plan.precision import Precision, assign
-from texelrt.plan.saved import Recipe, SavedPrograms
+from texelrt.plan.saved import Recipe, SavedSchedules
 from texelrt.plan.updates import Updates, write_in_place
 from texelrt.primitives.loops import Loop
 from texelrt.primitives.tensor import Attention, Known, Tensor
@@ -25,7 +25,7 @@ from texelrt.sizes.size import Dim, Scope
 
 @dataclass(eq=False)
 class Step:
-    program: Dispatch
+    dispatch: Dispatch
     kernel: Kernel
     loop: Loop | None = None  # that repeats it
 
@@ -37,7 +37,7 @@ class Step:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in self.program.tensors if tensor is not None]
+        return [tensor for tensor in self.dispatch.tensors if tensor is not None]
 
     @property
     def turns(self) -> Dim:
@@ -62,7 +62,7 @@ def make_plan(
     scope: Scope,
     outputs: Sequence[Tensor],
     target: Target,
-    folder: Folder,
+    folder: ConstantFolder,
     precision: Precision,
     merge: bool = True,
     cache: DiskCache | None = None,
@@ -78,7 +78,7 @@ def make_plan(
     kernels = write_in_place(kernels, updates, target)
     if isinstance(target, ImageTarget):
         kernels = target.with_images(kernels, set(outputs))
-    loops = in_order(kernels, updates.loops)
+    loops = ordered_by_loop(kernels, updates.loops)
     steps = _steps([*loops], scope, target, cache if isinstance(target, ComputeTarget) else None)
     for step in steps:
         step.loop = loops[step.kernel]
@@ -99,7 +99,7 @@ def words_for(kernel: Kernel) -> str:
 def _steps(
     kernels: Sequence[Kernel], scope: Scope, target: Target, cache: DiskCache | None
 ) -> list[Step]:
-    """A model's layers repeat, so most kernels reuse a program with other tensors bound."""
+    """A model's layers repeat, so most kernels reuse a shader with other tensors bound."""
     texts = [kernel.describe() for kernel in kernels]
     recipes = [(words_for(k), *text.lines) for k, text in zip(kernels, texts, strict=True)]
     originals: dict[Recipe, list[Tensor]] = {}
@@ -107,16 +107,16 @@ def _steps(
     for recipe, text, kernel in zip(recipes, texts, kernels, strict=True):
         originals.setdefault(recipe, text.tensors)
         firsts.setdefault(recipe, kernel)
-    saved = SavedPrograms(cache, scope, target, originals) if cache and cache.folder else None
+    saved = SavedSchedules(cache, scope, target, originals) if cache and cache.folder else None
     made = saved.load() if saved else {}
     missed, steps = not made, []
     made |= _scheduled({r: kernel for r, kernel in firsts.items() if r not in made}, target)
     for kernel, text, recipe in zip(kernels, texts, recipes, strict=True):
         mine: dict[Tensor | None, Tensor] = dict(zip(originals[recipe], text.tensors, strict=True))
         # Scratch tensors that a schedule made stay shared: its dispatches never overlap another's.
-        for program in made[recipe]:
-            tensors = [mine.get(tensor, tensor) for tensor in program.tensors]
-            steps.append(Step(replace(program, tensors=tensors), kernel))
+        for dispatch in made[recipe]:
+            tensors = [mine.get(tensor, tensor) for tensor in dispatch.tensors]
+            steps.append(Step(replace(dispatch, tensors=tensors), kernel))
     if saved and missed:
         saved.save(made)
     return steps
@@ -127,11 +127,11 @@ def _scheduled(
 ) -> dict[Recipe, list[Dispatch]]:
     """A kernel that spills is scheduled again, as if the device had fewer registers."""
     made = {recipe: target.schedule(kernel, recipe[0]) for recipe, kernel in kernels.items()}
-    programs = [program for some in made.values() for program in some]
-    for program in programs if target.capabilities.emulated else ():
-        work.check_passes(program)
-    if programs and retries and isinstance(target, ComputeTarget) and target.probe:
-        keys = target.probe.spilling([program.shader for program in programs])
+    dispatches = [dispatch for some in made.values() for dispatch in some]
+    for dispatch in dispatches if target.capabilities.emulated else ():
+        work.check_passes(dispatch)
+    if dispatches and retries and isinstance(target, ComputeTarget) and target.probe:
+        keys = target.probe.spilling([dispatch.shader for dispatch in dispatches])
         again = {r: kernels[r] for r, some in made.items() if keys & {x.shader.key for x in some}}
         leaner = target.with_registers(target.capabilities.registers * 3 // 4)
         made |= _scheduled(again, leaner, retries - 1)

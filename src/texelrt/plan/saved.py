@@ -1,4 +1,4 @@
-"""Keeps a plan's scheduled programs on disk: building them is most of a start.
+"""Keeps on disk the dispatches that scheduling made: building them is most of a start.
 
 The key holds all that scheduling reads, the example sizes too, so a hit gives just the plan that a
 miss would. Scheduling also adds quotients and guards to the scope, and a hit adds the same ones.
@@ -20,7 +20,7 @@ from texelrt.sizes.size import Dim, Scope, Size
 Recipe: TypeAlias = tuple[str, ...]  # a kernel's words and the lines of its description
 
 
-class SavedPrograms:
+class SavedSchedules:
     """`tensors` gives, for each distinct kernel of a plan, the tensors that it names."""
 
     def __init__(
@@ -33,7 +33,7 @@ class SavedPrograms:
         self._cache, self._scope, self._tensors = cache, scope, tensors
         self._atoms = len(scope.atoms)
         state = [scope.atoms, list(scope.guards), scope.multiples]
-        self._key = f"programs {code_digest()} {type(target)} {vars(target)} {state} {[*tensors]}"
+        self._key = f"dispatches {code_digest()} {type(target)} {vars(target)} {state} {[*tensors]}"
 
     def load(self) -> dict[Recipe, list[Dispatch]]:
         entry = self._cache.get(self._key)
@@ -46,11 +46,11 @@ class SavedPrograms:
             scope.guards[self._size(size), comparison, int(number)] = None
         scope.multiples.update((self._size(size), int(n)) for size, n in saved["multiples"])
         return {
-            recipe: [self._program(program, tensors) for program in programs]
-            for (recipe, tensors), programs in zip(
+            recipe: [self._dispatch(dispatch, tensors) for dispatch in dispatches]
+            for (recipe, tensors), dispatches in zip(
                 self._tensors.items(), saved["kernels"], strict=True
             )
-            if programs is not None
+            if dispatches is not None
         }
 
     def _size(self, terms: list[Any]) -> Size:
@@ -61,7 +61,7 @@ class SavedPrograms:
     def _dim(self, saved: int | list[Any]) -> Dim:
         return self._size(saved) if isinstance(saved, list) else int(saved)
 
-    def _program(self, saved: dict[str, Any], tensors: Sequence[Tensor]) -> Dispatch:
+    def _dispatch(self, saved: dict[str, Any], tensors: Sequence[Tensor]) -> Dispatch:
         x, y = map(self._dim, saved["grid"])
         return Dispatch(
             SavedShader(saved["shader"]),
@@ -71,7 +71,7 @@ class SavedPrograms:
             saved["errors"],
         )
 
-    def save(self, programs: Mapping[Recipe, Sequence[Dispatch]]) -> None:
+    def save(self, dispatches: Mapping[Recipe, Sequence[Dispatch]]) -> None:
         scope = self._scope
         added = scope.atoms[self._atoms :]
         if any(atom.kind != "quotient" for atom in added):
@@ -80,7 +80,7 @@ class SavedPrograms:
             "quotients": [list(map(_plain, atom.needs)) for atom in added],
             "guards": [(_plain(size), *test) for size, *test in scope.guards],
             "multiples": [(_plain(size), n) for size, n in scope.multiples.items()],
-            "kernels": [_kernel(programs[r], tensors) for r, tensors in self._tensors.items()],
+            "kernels": [_kernel(dispatches[r], tensors) for r, tensors in self._tensors.items()],
         }
         self._cache.put(self._key, json.dumps(saved).encode())
 
@@ -89,19 +89,19 @@ def _plain(dim: Dim) -> Any:
     return list(dim.terms.items()) if isinstance(dim, Size) else int(dim)
 
 
-def _kernel(programs: Sequence[Dispatch], tensors: Sequence[Tensor]) -> list[Any] | None:
+def _kernel(dispatches: Sequence[Dispatch], tensors: Sequence[Tensor]) -> list[Any] | None:
     """None for a kernel whose schedule makes tensors of its own: it is scheduled every time."""
     places: dict[Tensor | None, int | None] = {t: at for at, t in enumerate(tensors)}
     places[None] = None
-    if any(tensor not in places for program in programs for tensor in program.tensors):
+    if any(tensor not in places for dispatch in dispatches for tensor in dispatch.tensors):
         return None
     return [
         {
-            "shader": save(program.shader),
-            "tensors": [places[tensor] for tensor in program.tensors],
-            "uniforms": list(map(_plain, program.uniforms)),
-            "grid": list(map(_plain, program.grid)),
-            "errors": program.errors,
+            "shader": save(dispatch.shader),
+            "tensors": [places[tensor] for tensor in dispatch.tensors],
+            "uniforms": list(map(_plain, dispatch.uniforms)),
+            "grid": list(map(_plain, dispatch.grid)),
+            "errors": dispatch.errors,
         }
-        for program in programs
+        for dispatch in dispatches
     ]

@@ -33,7 +33,7 @@ def _labels(tensors: Iterable[Tensor]) -> set[str]:
 
 def failure(steps: Sequence[Step], codes: Sequence[int]) -> TexelError:
     """Given each step's status word. Whichever went wrong first may have caused the rest."""
-    said = [(s, s.program.errors[code - 1]) for s, code in zip(steps, codes, strict=True) if code]
+    said = [(s, s.dispatch.errors[code - 1]) for s, code in zip(steps, codes, strict=True) if code]
     step, message = said[0]
     if any(message == NOT_AN_APPEND for _, message in said):
         return NotAnAppend(NOT_AN_APPEND)

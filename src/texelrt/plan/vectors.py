@@ -13,17 +13,17 @@ from texelrt.primitives.walk import Rewriter, definition, loads, nodes, substitu
 from texelrt.sizes.index import Var
 from texelrt.sizes.size import hint
 
-_BRIEF = 2**19  # weights for each core
+_SMALL = 2**19  # weights for each core
 _REACH = 8  # how many maps may stand between a norm's sum and its reader
 
 
-def is_brief(tensor: Tensor, capabilities: Capabilities) -> bool:
+def is_small_product(tensor: Tensor, capabilities: Capabilities) -> bool:
     source = tensor.source
     if not isinstance(source, Contraction) or len(source.loops) != 1:
         return False
     weights = hint(tensor.size * source.loops[0].extent)
     has_vector = any(_is_vector(x, source) for x in source.exprs)
-    return has_vector and weights <= _BRIEF * capabilities.parallelism
+    return has_vector and weights <= _SMALL * capabilities.parallelism
 
 
 def _is_vector(operand: Expr, source: Contraction) -> bool:

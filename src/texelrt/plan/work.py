@@ -44,11 +44,11 @@ def dispatch_budget(capabilities: Capabilities) -> int:
     return DISPATCH_WORK * capabilities.strength
 
 
-def check_passes(program: Dispatch) -> None:
+def check_passes(dispatch: Dispatch) -> None:
     """Refuses a shader whose loops Mesa's software drivers would silently end early."""
-    if _passes(program.shader.body, program.uniforms) > _MOST_PASSES:
+    if _passes(dispatch.shader.body, dispatch.uniforms) > _MOST_PASSES:
         raise UnsupportedError(
-            f"the kernel {program.shader.words} loops more than {_MOST_PASSES:,} times, which a "
+            f"the kernel {dispatch.shader.words} loops more than {_MOST_PASSES:,} times, which a "
             "software driver cannot do; use smaller inputs, a GPU or the host back end"
         )
 

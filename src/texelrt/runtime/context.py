@@ -12,7 +12,7 @@ import numpy as np
 from texelrt.backends.base import Engine, Executable, Options
 from texelrt.graph.model import Node
 from texelrt.host.nodes import Host
-from texelrt.plan.folding import Folder, array_key
+from texelrt.plan.folding import ConstantFolder, array_key
 from texelrt.plan.plan import Plan, Step, make_plan
 from texelrt.plan.precision import Precision
 from texelrt.plan.status import Overflow
@@ -37,7 +37,7 @@ class Context:
         self.overflowed: list[str] = []  # the nodes that the user has yet to be told of
         self._precision = Precision(options.half)
         self._informed: WeakSet[Step] = WeakSet()  # planned since the last overflow
-        self._folder = Folder()
+        self._folder = ConstantFolder()
         self._folded: dict[Hashable, tuple[dict[str, Any], Mapping[str, Any]]] = {}
         self._shaped = self._folded.copy()  # those that depend on sizes
 

@@ -17,7 +17,7 @@ from texelrt.ops.casts import cast
 from texelrt.ops.control import Repeats
 from texelrt.plan.flat import FlatPlan
 from texelrt.plan.flatten import flatten
-from texelrt.plan.folding import Folder
+from texelrt.plan.folding import ConstantFolder
 from texelrt.plan.plan import Plan, make_plan
 from texelrt.plan.precision import Precision
 from texelrt.primitives import types
@@ -70,7 +70,11 @@ class Planner:
     def __init__(
         self, graph: Graph, opsets: dict[str, int], ranges: Ranges, options: Options
     ) -> None:
-        self._ranges, self._folder, self._precision = ranges, Folder(), Precision(options.half)
+        self._ranges, self._folder, self._precision = (
+            ranges,
+            ConstantFolder(),
+            Precision(options.half),
+        )
         context = Context(None, options, True, Host(opsets))
         graph = replace(graph, optional_inputs=[])
         try:
