@@ -15,7 +15,7 @@ from texelrt.sizes.size import Dim, Size, ceil_div, constant_term, same, surely
 _MAX_GROUPS = 65535  # along one axis of a grid
 
 
-class Held(Var):
+class _HeldVar(Var):
     """A variable whose value the shader has."""
 
     def __init__(self, value: Value, extent: Dim) -> None:
@@ -58,7 +58,7 @@ class ShaderContext:
         if value.op == "const":
             return Index.of(value.data)
         if (value, extent) not in self._held:
-            self._held[value, extent] = Index.of(Held(value, extent))
+            self._held[value, extent] = Index.of(_HeldVar(value, extent))
         return self._held[value, extent]
 
     def clamped(self, index: Index, extent: Dim) -> Index:
@@ -85,7 +85,7 @@ class ShaderContext:
         return self._indices[index]
 
     def _atom(self, atom: Atom) -> Value:
-        if isinstance(atom, Held):
+        if isinstance(atom, _HeldVar):
             return atom.value
         assert isinstance(atom, Division), "an index has a variable that no schedule bound"
         top, bottom = self.index(atom.top), self.size(atom.bottom)

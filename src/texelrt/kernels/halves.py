@@ -26,17 +26,17 @@ class Watch:
     """`watch` for a product's factors. A branch in its loop would cost a third of the time."""
 
     def __init__(self, context: ShaderContext) -> None:
-        self._context, self._sees = context, False
+        self._context, self._has_values = context, False
         self._least = context.b.variable(context.b.const(-1, "u32"))
 
     def add(self, values: Sequence[Value]) -> None:
         if excesses := _excesses(values):
             least = reduce(partial(self._context.b.apply, "min"), excesses, self._least.get())
             self._least.set(least)
-            self._sees = True
+            self._has_values = True
 
     def report(self) -> None:
-        if self._sees:
+        if self._has_values:
             _report(self._context, self._least.get(), LARGE_FACTOR)
 
 

@@ -42,7 +42,7 @@ def extents(shape: Sequence[Dim], packed: int) -> tuple[Dim, Dim, Dim]:
 
 
 @dataclass(frozen=True)
-class Texels:
+class ImageTexels:
     """A texel holds four unsigned integers: words, or the bits of halves."""
 
     bits: int

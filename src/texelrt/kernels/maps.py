@@ -58,6 +58,7 @@ def _is_plain(expr: Expr) -> bool:
 
 
 def _item(context: ShaderContext, count: Dim) -> tuple[Index, Index]:
+    """This invocation's number, twice: as known to be below `count`, and for testing that."""
     group = context.launch(ceil_div(count, _WORKGROUP))
     value = group * _WORKGROUP + context.index(context.thread())
     return context.hold(value, count), context.hold(value, count + _WORKGROUP)

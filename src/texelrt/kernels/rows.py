@@ -143,7 +143,7 @@ class _Rows:
         context, kernel = self.context, self.kernel
         if not kernel.columns:
             with context.b.when(context.below(self.member, 1)):
-                self._informed(Emitter(context, self.row_lanes)).store(kernel)
+                self._with_statistics(Emitter(context, self.row_lanes)).store(kernel)
             return
         with self._sweep(kernel.columns) as (emitter, live):
             values = emitter(kernel.value)
@@ -153,7 +153,7 @@ class _Rows:
                     part = Emitter(context, [emitter.lanes[lane] for lane in lanes])
                     part.store(kernel, [values[lane] for lane in lanes])
 
-    def _informed(self, emitter: Emitter) -> Emitter:
+    def _with_statistics(self, emitter: Emitter) -> Emitter:
         for statistic, values in self.results.items():
             emitter.values[statistic] = [*values] * (len(emitter.lanes) // self.row_width)
         return emitter
@@ -168,7 +168,7 @@ class _Rows:
             if variables not in self.kept:
                 self.kept[variables] = self._lanes(variables, Index.of(0), -(-vectors // self.size))
             emitter, live = self.kept[variables]
-            yield self._informed(emitter), live
+            yield self._with_statistics(emitter), live
             return
         # Several vectors to a pass, so that their loads are in flight together.
         each = max(1, min(_KEPT, 16 // (width * self.row_width)))
@@ -176,7 +176,7 @@ class _Rows:
         with context.b.loop(context.size(passes)) as counter:
             start = context.hold(counter, passes) * (self.size * each)
             emitter, live = self._lanes(variables, start, each)
-            yield self._informed(emitter), live
+            yield self._with_statistics(emitter), live
 
     def _lanes(
         self, variables: Sequence[Var], start: Index, count: int

@@ -58,11 +58,8 @@ def schedule(kernel: Kernel, capabilities: Capabilities, words: str) -> list[Dis
 
 
 def _mark(kernel: Kernel, marks: Tensor, capabilities: Capabilities) -> ShaderContext:
-    context, (step,), number = (
-        ShaderContext(capabilities, _WORKGROUP),
-        kernel.value.binds,
-        _sought(kernel),
-    )
+    context = ShaderContext(capabilities, _WORKGROUP)
+    (step,), number = kernel.value.binds, _sought(kernel)
     assert number is not None
     b, group = context.b, context.launch(ceil_div(step.extent, _WORKGROUP))
     item = group * _WORKGROUP + context.index(context.thread())

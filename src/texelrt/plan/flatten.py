@@ -56,6 +56,6 @@ def _slot(tensor: Tensor, row: Tabulator) -> Slot:
 def _edges(tensor: Tensor) -> Sequence[Dim]:
     if isinstance(tensor.storage, texels.Texels):
         return tensor.storage.grid(tensor.shape)
-    if isinstance(tensor.storage, images.Texels):
+    if isinstance(tensor.storage, images.ImageTexels):
         return images.extents(tensor.shape, tensor.storage.packed)
     return ()

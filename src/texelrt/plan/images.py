@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from texelrt.kernels import images, rows, scalars, scatters
 from texelrt.kernels.compute import ComputeTarget
-from texelrt.kernels.images import Texels
+from texelrt.kernels.images import ImageTexels
 from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, axes_in_memory, moving
 from texelrt.primitives import types
 from texelrt.primitives.expr import Expr
@@ -31,7 +31,7 @@ class ImageTarget(ComputeTarget):
         self.packed, self.longest_edge = packed, longest_edge
 
     def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
-        if isinstance(kernel.out.storage, Texels):
+        if isinstance(kernel.out.storage, ImageTexels):
             return [images.schedule(kernel, self.capabilities).finish(f"{words}_texels")]
         return super().schedule(kernel, words)
 
@@ -59,13 +59,13 @@ class ImageTarget(ComputeTarget):
     def _is_plain(self, kernel: Kernel) -> bool:
         return not (kernel.core or scatters.suits(kernel) or rows.suits(kernel))
 
-    def _texels(self, tensor: Tensor) -> Texels | None:
+    def _texels(self, tensor: Tensor) -> ImageTexels | None:
         """Under guards, so that a shape that outgrows the limits gets another plan."""
         if tensor.rank > images.MOST_RANK or scalars.is_wide(tensor.type):
             return None
         bits = 16 if tensor.storage.dtype == types.FLOAT16 else 32
         for packed in _by_preference(tensor) if self.packed is None else [self.packed]:
-            texels = Texels(bits, packed)
+            texels = ImageTexels(bits, packed)
             if all(edge <= self.longest_edge for edge in images.extents(tensor.shape, packed)):
                 if texels.bytes(tensor) <= self.capabilities.binding_bytes:
                     return texels
@@ -79,7 +79,7 @@ def _by_preference(tensor: Tensor) -> list[int]:
     return [dim for dim in dict.fromkeys([*dims, 0, 1, 2]) if dim < 3]
 
 
-def _copy(tensor: Tensor, texels: Texels) -> Kernel:
+def _copy(tensor: Tensor, texels: ImageTexels) -> Kernel:
     variables = tuple(map(Var, tensor.shape))
     position = tuple(map(Index.of, variables))
     out = Tensor(tensor.shape, tensor.dtype, Map(variables, (tensor[position],)))

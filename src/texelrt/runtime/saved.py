@@ -30,7 +30,7 @@ from texelrt.sizes.table import Guard, Table, Tabulator
 _MOST_PLANS = 16  # of one model
 _MOST_HASHED_BYTES = 2**29  # beyond this, reading all the weights takes longer than planning
 _MOST_FOLDED_BYTES = 2**26
-_STORAGES = {"linear": Linear, "texture": texels.Texels, "image": images.Texels}
+_STORAGES = {"linear": Linear, "texture": texels.Texels, "image": images.ImageTexels}
 
 
 class SavedPlans:

@@ -13,7 +13,7 @@ from texelrt.backends.memory import Arena
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import COMPUTE, Gpu
 from texelrt.errors import DeviceError
-from texelrt.kernels.images import Texels
+from texelrt.kernels.images import ImageTexels
 from texelrt.plan import memory
 from texelrt.plan.flat import FlatPlan, Launch, Slot
 from texelrt.plan.memory import Place
@@ -87,7 +87,7 @@ class Images:
     def __init__(self, gpu: Gpu, plan: FlatPlan, alive_with: Mapping[Slot, Sequence[Slot]]) -> None:
         self._gpu = gpu
         self.alive_with = {
-            t: rest for t, rest in alive_with.items() if isinstance(t.storage, Texels)
+            t: rest for t, rest in alive_with.items() if isinstance(t.storage, ImageTexels)
         }
         edges = [edge for t in self.alive_with for edge in t.edges]
         self._edges = plan.sizes.function(edges)
