@@ -26,7 +26,7 @@ def operands_to_hide(shader: Shader) -> set[tuple[Value, int]]:
         elif value.type == "f32" and value.op not in _OPAQUE:
             seen[value] = _STRICT_ARITHMETIC if value.op in STRICT else _FREE_ARITHMETIC
         if value.op not in (*_TRANSPARENT, "bitcast", "store", "pack_half"):
-            # Strict arithmetic may fuse with any that feeds it; other ops only with strict.
+            # Strict arithmetic is kept apart from what feeds it, and from what it feeds.
             least = _FREE_ARITHMETIC if value.op in STRICT else _STRICT_ARITHMETIC
             hidden |= {
                 (value, at)
