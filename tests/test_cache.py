@@ -62,18 +62,20 @@ def test_a_saved_plan_serves_other_shapes_on_every_back_end(tmp_path, config):
 
 def test_a_saved_plan_belongs_to_its_weights_and_to_the_values_that_it_read(tmp_path):
     """One weight is read through a view, and the other is folded."""
-    text = """g (float[n, 80] x, float[2] scales) => (float[] y, float[] z) {
+    text = """g (float[n, 80] x, float16 limit) => (float[] y, float[] z) {
         turned = Transpose (w)
         folded = Exp (bias)
         y = Gemm (x, turned, folded)
-        z = Resize (x, , scales)
+        one = Constant <value = float {1}> ()
+        wide = Cast <to = 1> (limit)
+        z = Range (one, wide, one)
     }"""
     w, bias, plans = floats(70, 80), floats(70), []
     changed = w.copy()
     changed[69, 79] += 1
     for weights in [(w, bias, 2), (w, bias, 2), (changed, bias, 2), (w, -bias, 2), (w, bias, 3)]:
         model = parse(text, w=weights[0], bias=weights[1])
-        feeds = {"x": floats(3, 80), "scales": np.float32([1, weights[2]])}
+        feeds = {"x": floats(3, 80), "limit": np.array(weights[2], np.float16)}
         plans.append(check(model, feeds, cache_dir=tmp_path).plans_built)
     assert plans == [1, 0, 1, 1, 1]
 
