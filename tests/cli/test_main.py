@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 import texelrt
+from texelrt.cli import app
 
 
 def test_help_loads_no_driver_and_no_onnx():
@@ -19,6 +21,13 @@ def test_help_loads_no_driver_and_no_onnx():
     loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "bench" in result.stdout and "texelrt.cli" in loaded
     assert not loaded & {"numpy", "onnx", "torch", "vulkan", "wgpu", "zengl"}
+
+
+@pytest.mark.parametrize("name", sorted(typer.main.get_group(app).commands))
+def test_each_command_shows_its_help(cli, name):
+    """Help is Rich's markup, in which some square brackets are an error."""
+    result = cli(name, "--help")
+    assert result.status == 0 and "Usage:" in result.out
 
 
 def test_version(cli):

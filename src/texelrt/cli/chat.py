@@ -27,7 +27,9 @@ _PIPE_SECONDS = 5
 Source = Annotated[
     str | None,
     typer.Argument(
-        metavar="[MODEL]", help="A .gguf file, a folder of safetensors, or hf://owner/repo[/file]."
+        metavar="[MODEL]",
+        help="A .gguf file or a folder of safetensors, also as hf://owner/repo/file.gguf "
+        "or hf://owner/repo.",
     ),
 ]
 Prompt = Annotated[
