@@ -123,7 +123,7 @@ def compile_case(name: str, precision: str, folder: Path) -> Iterator[Record]:
                 record |= {"spills": pipeline.spills, "figures": figures}
                 if steps[key].kernel.core and hint(steps[key].flops) >= LARGE:
                     record |= _sums(key, shader.workgroup)
-                if name == "product":
+                if name == "product" and steps[key].kernel.core:
                     record["loop"] = listings.inner_loop(listings.assembly(engine._gpu, shader))
             yield record
 
@@ -160,7 +160,7 @@ def compile_for(gpu: str, cases: list[str], precisions: list[str], folder: Path)
 
 def summary(gpu: str, records: list[Record]) -> list[str]:
     kept = [record for record in records if "spills" in record]
-    loops = (f"{r['case'][-3:]} {r['loop']}" for r in kept if "loop" in r)
+    loops = {r["case"][-3:]: r["loop"] for r in kept if "loop" in r}
     return [
         gpu,
         str(len(kept)),
@@ -169,7 +169,7 @@ def summary(gpu: str, records: list[Record]) -> list[str]:
         f"{max(record['seconds'] for record in records):.2f}",
         str(min(filter(None, map(_waves, kept)), default="")),
         str(min((record["sums"] for record in kept if "sums" in record), default="")),
-        ", ".join(loops),
+        ", ".join(map(" ".join, loops.items())),
     ]
 
 

@@ -71,8 +71,10 @@ GROUPED = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3, **MI
         (grouped(3, 0, [2], 3, packed=True), {"rotary_interleaved": 1}),
         (grouped(1, 4, [4, 2], 5), {"softcap": 2.0}),
         (grouped(2, 8, [5], 6), {"local_window_size": 3}),
+        ((*grouped(3, 0, [2], 3), None, None, 3 * floats(4)), {"local_window_size": 2}),
+        (grouped(1, 4, [4, 2], 5), {"smooth_softmax": 1}),
     ],
-    ids=["prompt", "ragged", "window"],
+    ids=["prompt", "ragged", "window", "sinks", "smooth"],
 )
 def test_group_query_attention(inputs, options):
     check_op({}, "GroupQueryAttention", *inputs, **GROUPED, **options)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -164,7 +163,8 @@ def _registers(tiling: Tiling, units: Units) -> int:
 
 def _is_least(tiling: Tiling, units: Units) -> bool:
     """Whether it asks as little as any, so that a device must take it however small it is."""
-    one_unit = tiling.rows * tiling.columns == math.prod(units.shape[:2]) * tiling.split.workers
+    (m, n, _), split = units.shape, tiling.split
+    one_unit = (tiling.rows, tiling.columns) == (m * split.rows, n * split.columns)
     return one_unit and _vectors_each(tiling, units) <= 2
 
 

@@ -83,6 +83,24 @@ def attend(
     return Attended(scaled, capped, masked, weights, compose.matmul(weights, _for_each_head(v, q)))
 
 
+def with_sinks(
+    k: Tensor, v: Tensor, masks: Sequence[Mask], sinks: Tensor
+) -> tuple[Tensor, Tensor, list[Mask]]:
+    """Puts first a key that has a value of zero, and for each head a given score."""
+
+    def longer(x: Tensor) -> Tensor:
+        shape = compose.resized(x.shape, 2, x.shape[2] + 1)
+        return tensor(shape, x.dtype, lambda b, h, j, c: compose.padded(x, [b, h, j - 1, c]))
+
+    def mask(score: Expr, b: Index, h: Index, i: Index, j: Index) -> Expr:
+        before = ex.lookup(ex.index_value(j - 1), k.shape[2])
+        for inner in masks:
+            score = inner(score, b, h, i, before)
+        return ex.select(ex.less(j, 1), sinks[h], score)
+
+    return longer(k), longer(v), [mask]
+
+
 def _rounded(function: Callable[..., Expr], *inputs: Tensor) -> Tensor:
     return cast(elementwise(function, *inputs, dtype=FLOAT32), inputs[0].dtype)
 

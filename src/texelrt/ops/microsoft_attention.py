@@ -17,8 +17,9 @@ from texelrt.ops.attention import (
     rows_at,
     shorter_than,
     split_heads,
+    with_sinks,
 )
-from texelrt.ops.checks import of_rank
+from texelrt.ops.checks import check_shape, of_rank
 from texelrt.ops.microsoft import DOMAIN
 from texelrt.ops.reuse import refuse
 from texelrt.ops.table import Call, op
@@ -197,11 +198,11 @@ def group_query_attention(
     sin: Tensor | None = None,
     positions: Tensor | None = None,
     bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     *others: Tensor | None,
 ) -> list[Tensor]:
     refuse(
-        **{"an input after attention_bias": any(others)},
-        smooth_softmax=call.attribute("smooth_softmax", 0) > 0,
+        **{"an input after head_sink": any(others)},
         sliding_window_cache=call.attribute("sliding_window_cache", 0),
         kv_cache_bit_width=call.attribute("kv_cache_bit_width", 0),
         **{"causal=0": not call.attribute("causal", 1)},
@@ -258,6 +259,10 @@ def group_query_attention(
         masks.append(shorter_than(lambda b: lasts[b] + 1))
     keys, values = (narrow(x, 2, 0, total) for x in (k, v))
     scale, cap = call.attribute("scale", 0) or None, call.attribute("softcap", 0)
+    if sinks or call.attribute("smooth_softmax", 0) > 0:
+        sinks = sinks or tensor([heads], q.dtype, lambda _: ex.const(0, "f32"))
+        check_shape(sinks, [heads], "head_sink")
+        keys, values, masks = with_sinks(keys, values, masks, sinks)
     y = attend(q, keys, values, masks, scale, cap).output
     if is_prompt and window > 0:  # padding may have no key in its window
         whole = y

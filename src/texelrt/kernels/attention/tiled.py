@@ -16,7 +16,7 @@ from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import BOUNDED_QUERIES, DOT, Attention
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index, unflatten
-from texelrt.sizes.size import ceil_div, is_multiple
+from texelrt.sizes.size import ceil_div, hint, is_multiple, product
 
 _ZERO = Index.of(0)
 
@@ -34,9 +34,12 @@ def schedule(
         ceil_div(axes.queries.extent, blocking.queries),
         ceil_div(axes.outputs.extent, blocking.outputs),
     ]
-    with context.workgroups(counts[0] * counts[1] * counts[2]) as group:
+    with context.workgroups(product(counts)) as group:
         batch, down, across = unflatten(group, counts)
         # Under a causal mask the last queries have the most keys, so they should start first.
+        # Where workgroups are few, that counts for more than sharing a head's keys in the cache.
+        if source.bounds and hint(product(counts)) < 16 * capabilities.parallelism:
+            down, batch, across = unflatten(group, [counts[1], counts[0], counts[2]])
         down = context.hold(context.size(counts[1] - 1) - context.index(down), counts[1])
         corner = down * blocking.queries, across * blocking.outputs
         _Block(context, source, units, blocking, axes.batch.at(batch), corner).run(kernel)
