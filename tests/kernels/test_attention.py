@@ -103,7 +103,7 @@ def test_masked_keys_are_not_read():
     assert relative_error(got, want) < LIMITS["f32"]
 
 
-@pytest.mark.parametrize("name", ["h100", "dg2", pytest.param("", marks=pytest.mark.matrix_units)])
+@pytest.mark.parametrize("name", ["h100", "bmg", pytest.param("", marks=pytest.mark.matrix_units)])
 def test_scores_that_keep_rising_move_the_peak(name):
     feeds = inputs(40, 200, 16)
     feeds["mask"] = np.arange(200, dtype=np.float32) * np.linspace(-1, 1, 40, dtype="f4")[:, None]

@@ -103,7 +103,8 @@ def _amd(report: Report, facts: Facts) -> Facts:
 
 def _intel(report: Report, facts: Facts) -> Facts:
     # A thread has 128 registers, each as wide as the narrowest subgroup: 8, or 16 since Xe2. The
-    # driver offers matrices on every GPU, but before Xe2 only Arc's cards have the units. [anv]
+    # driver offers matrices on every GPU. Before Xe2 only Arc's cards have the units, and there
+    # loading them costs about as much as they save. [anv] [ggml]
     least = report.subgroups[0] or 8
     return replace(
         facts,
@@ -111,7 +112,7 @@ def _intel(report: Report, facts: Facts) -> Facts:
         preferred_subgroup=least,
         registers=104,  # the rest hold addresses, and the data of messages
         shared_per_invocation=512,
-        real_matrices=least >= 16 or report.kind == "discrete" and "DG1" not in report.name,
+        real_matrices=least >= 16,
     )
 
 

@@ -145,14 +145,24 @@ def choose(kernel: Kernel, sums: Sums, capabilities: Capabilities) -> Sweep:
     stored = max((load.data for load in loads(sums.weights)), key=lambda x: hint(x.size))
     quantized = stored.type != "f32" or stored.storage.bits < 16
     wanted = 32 if quantized else 128 // stored.storage.bits
-    run = next(n for n in (32, 16, 8, 4) if n <= wanted and sums.depth % n == 0)
-    rows = 4 if _rotates(sums) else lanes_in(kernel.variables[-1].extent, 2)
+    lengths = [n for n in (32, 16, 8, 4) if min(8, wanted) <= n <= wanted and sums.depth % n == 0]
+    counts = [4] if _rotates(sums) else [lanes_in(kernel.variables[-1].extent, 2)]
+    shares = list(
+        itertools.product(counts + [1] * (kernel.out.storage.bits > 16 and counts == [2]), lengths)
+    )
+    fit = (share for share in shares if _registers(sums, *share) <= capabilities.registers)
+    rows, run = next(fit, shares[-1])
     runs = 1 if quantized or sums.depth <= 128 * run else 2
     threads = min(capabilities.invocations, 256)
     room = min(capabilities.shared_for(threads), 2**14) - 4 * (_AT_ONCE + 1) * threads
     sweeps = [Sweep(rows, run, runs, size, threads // size) for size in (4, 8, 16, 32, 64, 128)]
     fitting = [x for x in sweeps if 16 * x.tile.size * sums.count <= room]
     return min(fitting or sweeps[:1], key=lambda sweep: _time(sums, sweep, capabilities))
+
+
+def _registers(sums: Sums, rows: int, run: int) -> int:
+    each = sum(run // 4 + 2 * len(loads([weight])) + 2 * sums.count for weight in sums.weights)
+    return rows * each // (1 + _rotates(sums)) + 4 * sums.count + 24
 
 
 def _time(sums: Sums, sweep: Sweep, capabilities: Capabilities) -> float:

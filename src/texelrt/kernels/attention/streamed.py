@@ -69,7 +69,8 @@ def candidates(source: Attention, capabilities: Capabilities) -> list[Streaming]
         return []
     widest = max(_vectors(axis, 1)[1] for axis in (axes.channels, axes.outputs))
     team = min(1 << (widest - 1).bit_length(), _WORKGROUP)
-    if team == 2 * capabilities.subgroup:  # a shuffle is far quicker than a barrier
+    # A shuffle is far quicker than a barrier, if there are registers for twice the channels.
+    if team == 2 * capabilities.subgroup and capabilities.registers > 128:
         team //= 2
     if widest > _MOST_VECTORS * team:
         return []
