@@ -78,6 +78,11 @@ def read_array(view: Array, dtype: DType) -> Array:
     return result
 
 
+def is_small(array: Array) -> bool:
+    """Whether one plain assignment is the best way to copy it."""
+    return array.nbytes < _SHARED_COPY_BYTES // 2 and types.bits(array.dtype) >= 8
+
+
 def write_weights(targets: Sequence[tuple[Array, Slot]]) -> None:
     """Packs each constant into its bytes, in the layout that the planner chose."""
     pieces = []

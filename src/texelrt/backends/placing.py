@@ -172,7 +172,16 @@ class Placing(Generic[Buffer]):
 
     def result(self, at: int) -> Array:
         """A copy of an output that was read back."""
+        return read_array(self.read_back(at), self._plan.outputs[at].dtype)
+
+    def read_back(self, at: int) -> Array:
+        """An output, in the memory that it is read back to."""
         tensor, place = self._plan.outputs[at], self.outputs[len(self._plan.inputs) + at]
         data = self._arenas.readback.blocks[place.block].bytes
-        view = np.ndarray(self.numbers.shapes[at], tensor.storage.dtype, data, place.offset)
-        return read_array(view, tensor.dtype)
+        return np.ndarray(self.numbers.shapes[at], tensor.storage.dtype, data, place.offset)
+
+    def staged(self, at: int, feed: Array) -> Array:
+        """An input, in the memory that the host writes it to."""
+        place = self._staged[at]
+        data = self._arenas.staging.blocks[place.block].bytes
+        return np.ndarray(feed.shape, feed.dtype, data, place.offset)

@@ -221,6 +221,7 @@ class Queue:
         self._begin = new("VkCommandBufferBeginInfo")
         self._commands = new.array("VkCommandBuffer", 4)
         self._submit = new("VkSubmitInfo", pCommandBuffers=self._commands)
+        self._described: list[Any] | None = None  # the commands that `_submit` holds
         self._barriers: dict[tuple[tuple[Stage, ...], ...], tuple[int, int, Any]] = {}
         self._scratch = self.allocate()
         self.waiting = threading.Lock()  # held from a submit to the end of its wait
@@ -292,11 +293,14 @@ class Queue:
 
     def _start(self, commands: Sequence[Any], fence: Any) -> int:
         gpu = self.gpu
-        if len(commands) > len(self._commands):
-            self._commands = ffi.new("VkCommandBuffer[]", 2 * len(commands))
-        self._commands[0 : len(commands)] = commands
-        self._submit.pCommandBuffers = self._commands
-        self._submit.commandBufferCount = len(commands)
+        if commands != self._described:
+            self._described = None
+            if len(commands) > len(self._commands):
+                self._commands = ffi.new("VkCommandBuffer[]", 2 * len(commands))
+            self._commands[0 : len(commands)] = commands
+            self._submit.pCommandBuffers = self._commands
+            self._submit.commandBufferCount = len(commands)
+            self._described = list(commands)
         self._stats.submits += 1
         gpu.submitted.add(self)
         result: int = locks.holding(
@@ -310,8 +314,7 @@ class Queue:
             if (result := self._start(part, NULL)) < 0:
                 return result
         result = self._start(commands, self._fence[0])  # which comes after all earlier submits
-        if result >= 0:
-            self._poll()
+        if result >= 0 and not self._ends_soon():
             result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)
         if result >= 0:
             lib.vkResetFences(gpu.handle, 1, self._fence)
@@ -325,13 +328,15 @@ class Queue:
             lib.vkResetFences(self.gpu.handle, 1, self._fence)
             self.gpu.submitted.discard(self)
 
-    def _poll(self) -> None:
-        """Waking from a sleep costs tens of microseconds, which is much of a short run."""
-        if self.gpu.physical.kind != "software":
-            status, device, fence = lib.vkGetFenceStatus, self.gpu.handle, self._fence[0]
-            until = time.perf_counter() + _POLL_SECONDS
-            while status(device, fence) == _NOT_READY and time.perf_counter() < until:
-                pass
+    def _ends_soon(self) -> bool:
+        """Polls, since waking from a sleep costs tens of microseconds: much of a short run."""
+        if self.gpu.physical.kind == "software":
+            return False
+        status, device, fence = lib.vkGetFenceStatus, self.gpu.handle, self._fence[0]
+        until = time.perf_counter() + _POLL_SECONDS
+        while (result := status(device, fence)) == _NOT_READY and time.perf_counter() < until:
+            pass
+        return bool(result == vk.VK_SUCCESS)
 
     def close(self) -> None:
         self.settle()

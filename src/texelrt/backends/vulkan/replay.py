@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from texelrt.backends.arrays import Bindings, Spots
 from texelrt.backends.base import Data, Stats
-from texelrt.backends.buffers import fixed_grid
+from texelrt.backends.buffers import fixed_grid, is_small
 from texelrt.backends.memory import Arena, BufferArray
 from texelrt.backends.pace import Pace
 from texelrt.backends.phases import Phase, Phases
@@ -24,8 +24,10 @@ from texelrt.errors import DeviceError
 from texelrt.plan import memory
 from texelrt.plan.flat import FlatPlan, Slot
 from texelrt.plan.memory import ALIGNMENT
+from texelrt.primitives.types import Array, DType
 
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_HOST = {np.ndarray}
 _WARM_UP_SECONDS = 0.03
 _MOST_PIECES = 32  # for each loop, and for each run of steps between
 
@@ -65,10 +67,23 @@ class _Recording:
             queue.release([self.pieces.popitem()[1]])
 
 
+class _Repeat(NamedTuple):
+    """All that a short run needs, from host to host, if it is like the last one.
+
+    Working this out again would add a tenth to a small model's time.
+    """
+
+    request: tuple[Sequence[int], Sequence[bool], int]  # symbols, what stays, and the generation
+    inputs: list[Array]
+    commands: list[Any]
+    outputs: list[tuple[Array, DType]]
+    moved: int
+
+
 class Replay:
-    """An exception may come between any two lines. So `_symbols`, `_generation`, `_route` and
-    `_copies` are made invalid before what they stand for changes, and valid only when that is
-    complete."""
+    """An exception may come between any two lines. So `_symbols`, `_generation`, `_route`,
+    `_copies` and `_repeat` are made invalid before what they stand for changes, and valid only when
+    that is complete."""
 
     def __init__(
         self,
@@ -97,30 +112,71 @@ class Replay:
         self._part, *self._transfers = (self._queue.allocate() for _ in range(3))
         self._bindings: Bindings[_Recording] = Bindings(len(plan.steps))
         self._recordings: list[_Recording] = []
+        self._repeat: _Repeat | None = None
 
     def run(
         self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
     ) -> list[Data]:
-        placing, stats = self._placing, self._shared.stats
         self._queue.settle()
-        if symbols != self._symbols:
+        repeat, request = self._repeat, (symbols, resident, self._shared.generation)
+        if not (repeat and repeat.request == request and _HOST.issuperset(map(type, feeds))):
+            return self._run_afresh(symbols, feeds, resident)
+        for into, feed in zip(repeat.inputs, feeds, strict=True):
+            into[...] = feed
+        self._before(repeat.moved)
+        self._queue.run(repeat.commands)
+        self._after()
+        return [view.astype(dtype) for view, dtype in repeat.outputs]
+
+    def _run_afresh(
+        self, symbols: Sequence[int], feeds: Sequence[Data], resident: Sequence[bool]
+    ) -> list[Data]:
+        placing, self._repeat = self._placing, None
+        again = symbols == self._symbols
+        if not again:
             self._resize(symbols)
         kept = placing.keep(resident, self._bindings.least)
         route = self._bindings.spots(feeds, kept), resident
         if route != self._route or self._generation != self._shared.generation:
             self._reroute(route, [*feeds, *kept])
-        if status := self._status.clear:
-            self._words[:] = status
-            self._buffers[1].publish()
-        stats.bytes_moved += placing.moved()
+        commands = self._commands(feeds, kept)
+        if again and True not in resident and not self._pace.is_long:
+            self._repeat = self._as_repeat((symbols, resident, self._generation), feeds, commands)
+        self._before(placing.moved())
         submit = self._run_in_parts if self._pace.is_long else self._run_whole
-        submit(self._commands(feeds, kept), feeds)
-        stats.dispatches += len(self._pace.order.steps)
+        submit(commands, feeds)
+        self._after()
+        return [array or placing.result(at) for at, array in enumerate(kept)]
+
+    def _as_repeat(
+        self,
+        request: tuple[Sequence[int], Sequence[bool], int],
+        feeds: Sequence[Data],
+        commands: list[Any],
+    ) -> _Repeat | None:
+        placing = self._placing
+        small = [feed for feed in feeds if isinstance(feed, np.ndarray) and is_small(feed)]
+        if len(small) < len(feeds) or self._phases.are_worthwhile(feeds):
+            return None
+        outputs = [(placing.read_back(at), x.dtype) for at, x in enumerate(self._plan.outputs)]
+        if not all(is_small(view) for view, _ in outputs):
+            return None
+        inputs = [placing.staged(at, feed) for at, feed in enumerate(small)]
+        return _Repeat(request, inputs, commands, outputs, placing.moved())
+
+    def _before(self, moved: int) -> None:
+        if self._status.clear:
+            self._words[:] = self._status.clear
+            if self._incoherent:
+                self._buffers[1].publish()
+        self._shared.stats.bytes_moved += moved
+
+    def _after(self) -> None:
+        self._shared.stats.dispatches += len(self._pace.order.steps)
         for buffer, size in self._incoherent:
             buffer.fetch(size)
-        if status:
+        if self._status.clear:
             self._status.check(self._words)
-        return [array or placing.result(at) for at, array in enumerate(kept)]
 
     def _commands(
         self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None]
@@ -349,6 +405,7 @@ class Replay:
         return list((np.median(runs, axis=0) * gpu.physical.limits.timestampPeriod * 1e-9).tolist())
 
     def close(self) -> None:
+        self._repeat = None
         self._queue.release([self._part, *self._transfers])
         while self._recordings:
             recording = self._recordings.pop()
