@@ -55,6 +55,17 @@ def test_long_integer_products_are_exact(config, precision):
     check_op(config | {"precision": precision}, "MatMulInteger", *inputs, fixed=[1], want=[want])
 
 
+@pytest.mark.parametrize(("heavy", "dispatches"), [(0, 1), (255, 2)])
+def test_weights_that_keep_a_long_sum_exact_need_no_pieces(heavy, dispatches):
+    a, b = codes(3, 600) | 0xE0, codes(600, 6) // 2
+    b[:, 4] |= heavy
+    want = a.astype(np.int32) @ (b.astype(np.int32) - 2)
+    assert (want.max() > 2**24) == bool(heavy)
+    node = make_node("MatMulInteger", ["a", "b", "", "zero"], ["y"])
+    model = model_of([node], {"a": a}, constants={"b": b, "zero": np.uint8([2] * 6)})
+    assert check(model, {"a": a}, [want]).dispatches == dispatches
+
+
 @pytest.mark.matrix_units
 @pytest.mark.parametrize(("channels", "group"), [(3, 1), (40, 1), (4, 4), (64, 2)])
 def test_conv_integer(channels, group):

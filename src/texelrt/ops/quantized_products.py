@@ -5,7 +5,10 @@ Integer ones run on the float kernels, in pieces so short that every sum is exac
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from texelrt.errors import InputError
 from texelrt.ops.casts import cast
@@ -46,6 +49,15 @@ def _centred(x: Tensor, zero: Tensor | None) -> tuple[Tensor, int]:
     return decoding(floats), 255
 
 
+def _heaviest(w: Tensor, zero: Tensor | None, summed: Sequence[int]) -> float:
+    """The largest sum of the magnitudes of `w - zero`. Real weights stay far below their limit."""
+    offset = np.zeros((), np.int16) if zero is None else zero.array
+    if w.array is None or w.empty or offset is None:
+        return math.inf
+    centred = np.subtract(w.array, offset, dtype=np.int16)
+    return int(np.abs(centred).sum(tuple(summed), np.int64).max())
+
+
 def _whole(sums: Tensor) -> Tensor:
     """Matrix units do not promise exact sums, so one may be a hair below its integer."""
     return elementwise(lambda total: apply("round", total).cast("i32"), sums, dtype=INT32)
@@ -68,11 +80,13 @@ def matmul_integer(
     if b.array is not None and b.rank == 2:
         b = in_order(b, (1, 0))
     a, a_most = _centred(a, _for_rows(a_zero) if a_zero else None)
-    b, b_most = _centred(b, _for_columns(b_zero) if b_zero else None)
+    b_zero = _for_columns(b_zero) if b_zero else None
+    right, b_most = _centred(b, b_zero)
     longest = _EXACT // (a_most * b_most) // _STEP * _STEP
-    if not a.rank or not b.rank or a.shape[-1] <= longest:
-        return _whole(compose.matmul(a, b))
-    return _in_pieces(a, b, longest)
+    short = not a.rank or not b.rank or a.shape[-1] <= longest
+    if short or (b.rank == 2 and a_most * _heaviest(b, b_zero, [0]) <= _EXACT):
+        return _whole(compose.matmul(a, right))
+    return _in_pieces(a, right, longest)
 
 
 def _in_pieces(a: Tensor, b: Tensor, longest: int) -> Tensor:
@@ -108,9 +122,10 @@ def conv_integer(
     if w.array is not None and w.shape[1] > 1:
         w = in_order(w, channels_last(w.rank))
     x, x_most = _centred(x, compose.reshape(x_zero, ()) if x_zero else None)
-    w, w_most = _centred(w, along(w_zero, w.shape, 0) if w_zero else None)
+    codes, w_zero = w, along(w_zero, w.shape, 0) if w_zero else None
+    w, w_most = _centred(codes, w_zero)
     each = _EXACT // (x_most * w_most) // max(1, product(w.shape[2:]))
-    if w.shape[1] <= each:
+    if w.shape[1] <= each or x_most * _heaviest(codes, w_zero, range(1, w.rank)) <= _EXACT:
         return _whole(convolve(call, x, w))
     each = each // 8 * 8
     if not each or call.attribute("group", 1) > 1:
