@@ -46,7 +46,7 @@ def test_a_second_process_traces_plans_and_compiles_nothing(tmp_path):
         return list(map(int, subprocess.check_output(command, env=env, timeout=300).split()))
 
     shaders, plans = start("cold")
-    assert shaders > 5 and plans > 1
+    assert shaders > 5 and plans > 0
     assert start("warm") == [0, 0]
 
 

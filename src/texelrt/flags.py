@@ -105,6 +105,9 @@ class Flags:
     shape_uniforms: bool = _flag(
         True, _boolean, "Pass sizes as uniforms; false writes every size into the shader"
     )
+    replan: bool = _flag(
+        True, _boolean, "Serve new shapes from a plan at hand, and build better ones meanwhile"
+    )
     cpu_forward: bool = _flag(
         True, _boolean, "Keep tiny ops on host-resident values on the host; off under strict"
     )

@@ -71,6 +71,7 @@ class InferenceSession:
         self._device = chosen_device(backend, device, strict, resolved)
         self._model.graph = graph  # which lets go of the weights that were merged
         self._runner = Runner(graph, self._model.opsets, self._device, options, strict, saved)
+        self._context.replans = resolved.replan
         self._place = held.Placement(self._device, options.flags, strict=strict)
         self._inputs = inputs.Inputs(graph, self._place)
         self._kept = partial(outputs.kept, self._place)

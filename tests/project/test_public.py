@@ -46,7 +46,7 @@ NUMPY = """
 """
 FLAGS = """
     print_shader shape_uniforms cpu_forward cache_dir storage packed_dim pack max_texture_size
-    max_size_for_narrow_texture auto_squarify_narrow_texture self_check disable
+    max_size_for_narrow_texture auto_squarify_narrow_texture self_check disable replan
 """
 STATS = """
     shaders_compiled plans_built recordings submits allocations bytes_moved dispatches

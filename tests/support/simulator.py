@@ -25,6 +25,9 @@ class Simulator:
         self.target = ComputeTarget(capabilities, not options.flags.shape_uniforms)
         self.stats, self.plans = options.stats, set()
 
+    def compile(self, plan):
+        pass
+
     def load(self, plan):
         return _Executable(plan, self.target.capabilities, self.stats)
 

@@ -113,6 +113,9 @@ class Engine(Protocol):
     arrays: Arrays
     plans: WeakSet[FlatPlan]  # that were loaded. Whoever closes one may take it out.
 
+    def compile(self, plan: FlatPlan) -> None:
+        """The slow part of `load`. Another thread may run plans meanwhile, but load none."""
+
     def load(self, plan: FlatPlan) -> Executable: ...
 
     def trim(self) -> None:

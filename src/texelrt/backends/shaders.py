@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from texelrt import pauses
 from texelrt.backends import workers
 from texelrt.backends.base import Options
 from texelrt.backends.faults import LostDevice, RefusedShader
@@ -47,7 +48,8 @@ class ShaderStore(Generic[Compiled]):
         missing = {s.key: s for s in shaders if s.key not in self.compiled}
         for shader in missing.values():
             self._options.listing.add(shader, self._source)
-        threads = (os.cpu_count() or 1) + bool(meanwhile) if self._parallel else 1
+        awaited = not pauses.in_background()
+        threads = (os.cpu_count() or 1) + bool(meanwhile) if self._parallel and awaited else 1
         fresh: list[bool] = []
         with _Progress(fresh, len(missing)) as progress:
             workers.share(
@@ -55,7 +57,7 @@ class ShaderStore(Generic[Compiled]):
                 missing.values(),
                 threads,
                 meanwhile,
-                progress.show,
+                progress.show if awaited else pauses.pause,
             )
         self._options.stats.shaders_compiled += sum(fresh)
 

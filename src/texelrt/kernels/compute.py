@@ -46,7 +46,9 @@ class ComputeTarget:
             return bool(self._for_attention(source))
         product = Product(source, [source.variables[axis] for axis in axes_in_memory(tensor)])
         # A product with a vector is a reduction: tiles would be mostly padding.
-        tiles = product.can_tile and product.rows.extent > 1 and product.columns.extent > 1
+        sides = product.rows.extent, product.columns.extent
+        work = hint(tensor.size * product.depth.extent)
+        tiles = product.can_tile and not any(vectors.are_few(side, 1, work) for side in sides)
         return tiles and not vectors.is_better(product, self._units(source))
 
     def _for_attention(self, source: Attention) -> list[Choice]:

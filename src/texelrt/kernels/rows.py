@@ -20,7 +20,7 @@ from texelrt.primitives.expr import Expr
 from texelrt.primitives.walk import children, largest_load
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index, Var
-from texelrt.sizes.size import Dim, ceil_div, hint, product
+from texelrt.sizes.size import Dim, ceil_div, hint, product, roughly
 
 _KEPT = 4  # vectors of a row that an invocation holds at once
 _SHORT = 32  # one invocation is quicker for fewer terms than this
@@ -99,7 +99,7 @@ class _Rows:
         most = min(256, capabilities.invocations)
         length = _length(along)
         if not isinstance(length, int):
-            length = 256 if length <= 1024 else 4096
+            length = 256 if roughly(length) <= 1024 else 4096
         vectors = -(-length // lanes_in(along[-1].extent, self.column_width))
         size = _power_of_two(-(-vectors // _KEPT))
         # Enough rows keep the device busy without teams; but neighbours should read neighbours.

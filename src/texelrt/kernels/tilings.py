@@ -14,7 +14,7 @@ from texelrt.kernels.products import Product, Tiling
 from texelrt.kernels.sums import Split, Units
 from texelrt.primitives.types import Array
 from texelrt.primitives.walk import nodes
-from texelrt.sizes.size import Dim, hint
+from texelrt.sizes.size import Dim, hint, roughly
 
 # A size that changes from run to run gets one tiling for each of these ranges.
 _RANGES = (64, 1024, 16384)
@@ -81,7 +81,8 @@ _EMULATED_MODEL = _Model(_Costs(10, 3, 0, 0, 1, 1, 0, 0), _Costs(*[0] * 8), *(0,
 
 
 def size_class(dim: Dim) -> int:
-    """Which range a size is in, under a guard."""
+    """Which range a size is in."""
+    dim = roughly(dim)
     return next((at for at, edge in enumerate(_RANGES) if dim <= edge), len(_RANGES))
 
 

@@ -29,9 +29,10 @@ from texelrt.primitives.walk import loads, nodes, substitute
 from texelrt.shader.builder import Variable
 from texelrt.shader.ir import Value, is_buffer_load
 from texelrt.sizes.index import Index, Var, unflatten
-from texelrt.sizes.size import ceil_div, hint, is_multiple
+from texelrt.sizes.size import Dim, ceil_div, hint, is_multiple, roughly, same
 
 _MOST_VECTORS = 8
+_LITTLE_WORK = 2**28  # multiply-adds that take less time than a plan, whatever their schedule
 _LEAST_DEPTH, _LEAST_ROWS = 128, 16
 _AT_ONCE = 4  # sums that cross a team together, which bounds the shared memory for that
 
@@ -95,11 +96,12 @@ class Sums:
 
     def _suit(self) -> bool:
         rows, values = self.rows.extent, {value for value, _ in self.products.values()}
-        if len(self.norms) > (self.vectors.extent == 1):
+        if self.norms and len(self.norms) > (self.vectors.extent == 1):
             return False
         if len(values) != 1 or not isinstance(rows, int) or rows < _LEAST_ROWS or self.depth % 8:
             return False
-        return self.depth >= _LEAST_DEPTH and self.vectors.extent <= _MOST_VECTORS
+        work = hint(self.vectors.extent) * rows * self.depth
+        return self.depth >= _LEAST_DEPTH and are_few(self.vectors.extent, _MOST_VECTORS, work)
 
     @property
     def depth(self) -> int:
@@ -111,9 +113,22 @@ class Sums:
 
     @property
     def count(self) -> int:
-        """The vectors that an invocation takes, under a guard."""
+        """The vectors that an invocation takes."""
         extent = self.vectors.extent
-        return extent if isinstance(extent, int) else next(n for n in (2, 4, 8) if extent <= n)
+        if isinstance(extent, int):
+            return extent
+        return next(n for n in (2, 4, 8) if roughly(extent) <= n)
+
+    @property
+    def batches(self) -> Dim:
+        """Of `count` vectors. There are several only until a plan for more is ready."""
+        extent = self.vectors.extent
+        return 1 if roughly(extent) is extent or self.norms else ceil_div(extent, self.count)
+
+
+def are_few(count: Dim, most: int, work: int) -> bool:
+    """Whether it is at most `most`. The guard lets it grow while the work stays little."""
+    return roughly(count) <= most and count <= max(most, _LITTLE_WORK * hint(count) // max(1, work))
 
 
 def is_better(product: Product, units: Units) -> bool:
@@ -125,7 +140,8 @@ def is_better(product: Product, units: Units) -> bool:
     large = depth.extent * columns.extent >= 2**18 and depth.extent % 32 == 0 and sizes[2] == 1
     found = [load.data.source for load in loads([product.b])]
     most = _MOST_VECTORS // 2 if units.subgroup else _MOST_VECTORS
-    return large and any(map(_decodes, found)) and product.rows.extent <= most
+    work = hint(product.rows.extent * depth.extent * columns.extent)
+    return large and any(map(_decodes, found)) and are_few(product.rows.extent, most, work)
 
 
 def _decodes(source: object) -> bool:
@@ -202,9 +218,13 @@ def schedule(kernel: Kernel, sums: Sums, capabilities: Capabilities, sweep: Swee
     context = ShaderContext(capabilities, sweep.size * sweep.teams)
     context.use_subgroups()
     items = sums.rows.extent // sweep.rows
-    with context.workgroups(ceil_div(items, sweep.teams)) as group:
+    groups = ceil_div(items, sweep.teams)
+    with context.workgroups(sums.batches * groups) as number:
+        batch, group = (
+            (Index.of(0), number) if same(sums.batches, 1) else (number // groups, number % groups)
+        )
         item = group * sweep.teams + context.thread() // sweep.size
-        team = _Team(context, sums, sweep, context.clamped(item, items))
+        team = _Team(context, sums, sweep, context.clamped(item, items), batch * sums.count)
         passes = ceil_div(sums.depth, sweep.tile.rows * sweep.run)
         with context.b.loop(int(passes), hint="rolled") as counter:
             team.add(context.hold(counter, passes) * sweep.tile.rows, passes > 1)
@@ -215,14 +235,17 @@ def schedule(kernel: Kernel, sums: Sums, capabilities: Capabilities, sweep: Swee
 class _Team:
     """The invocations that share some rows."""
 
-    def __init__(self, context: ShaderContext, sums: Sums, sweep: Sweep, item: Index) -> None:
+    def __init__(
+        self, context: ShaderContext, sums: Sums, sweep: Sweep, item: Index, first: Index
+    ) -> None:
         self.context, self.b, self.sums, self.sweep = context, context.b, sums, sweep
         self.member = context.thread() % sweep.size
         self.rows = sums.rows.run(item * sweep.rows, sweep.rows)
         if _rotates(sums):
             self.rows = _far_pairs(sums.rows, item)
         self.groups = list(_distinct(sums, self.rows).values())
-        places = (context.clamped(Index.of(at), sums.vectors.extent) for at in range(sums.count))
+        self.first = first  # of its vectors
+        places = (context.clamped(first + at, sums.vectors.extent) for at in range(sums.count))
         self.vectors = list(map(sums.vectors.at, places))
         self.tiles = [sweep.tile.moved(at * sweep.tile.size) for at in range(sums.count)]
         self.memory = self.b.shared("u32x4", self.tiles[-1].end)
@@ -299,7 +322,7 @@ class _Team:
             emitter, rows = Emitter(context, [vector | row for row in self.rows]), len(self.rows)
             emitter.values = {x: [found[x, row] for row in range(rows)] for x in sums.products}
             emitter.values |= {x: [y] * rows for x, y in zip(sums.norms, norms[at], strict=True)}
-            exists = context.below(Index.of(at), sums.vectors.extent)
+            exists = context.below(self.first + at, sums.vectors.extent)
             with b.when(real & exists & context.below(self.member, 1)):
                 emitter.store(kernel)
 

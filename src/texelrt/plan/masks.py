@@ -25,7 +25,7 @@ from texelrt.primitives.walk import (
     substitute,
 )
 from texelrt.sizes.index import Index, Var
-from texelrt.sizes.size import Dim, ceil_div, hint, product
+from texelrt.sizes.size import Dim, ceil_div, hint, product, roughly
 
 # A key with a bias below this has no weight beside a key with none. Exporters mask with the lowest
 # number of the type; logits so far apart would have lost every digit to rounding already.
@@ -87,7 +87,7 @@ class Masks:
         outer = [v for v in source.variables[:-2] if v in clean.free | hopeless.free]
         sharers = product(v.extent for v in source.variables[:-2] if v not in outer)
         # A single query has many lengths to come, and should not need a new plan for any.
-        if hint(sharers) < 2 or (query.extent != 1 and key.extent <= _FEW_KEYS):
+        if hint(sharers) < 2 or (roughly(query.extent) != 1 and roughly(key.extent) <= _FEW_KEYS):
             return source
         rows = [*outer, query if query in clean.free | hopeless.free else Var(1)]
         text = Description()

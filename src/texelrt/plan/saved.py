@@ -32,7 +32,7 @@ class SavedSchedules:
     ) -> None:
         self._cache, self._scope, self._tensors = cache, scope, tensors
         self._atoms = len(scope.atoms)
-        state = [scope.atoms, list(scope.guards), scope.multiples]
+        state = [scope.atoms, list(scope.guards), scope.multiples, scope.steering]
         self._key = f"dispatches {code_digest()} {type(target)} {vars(target)} {state} {[*tensors]}"
 
     def load(self) -> dict[Recipe, list[Dispatch]]:
@@ -45,6 +45,8 @@ class SavedSchedules:
         for size, comparison, number in saved["guards"]:
             scope.guards[self._size(size), comparison, int(number)] = None
         scope.multiples.update((self._size(size), int(n)) for size, n in saved["multiples"])
+        if scope.steering is not None:
+            scope.steering |= dict.fromkeys(map(self._size, saved["steering"]))
         return {
             recipe: [self._dispatch(dispatch, tensors) for dispatch in dispatches]
             for (recipe, tensors), dispatches in zip(
@@ -80,6 +82,7 @@ class SavedSchedules:
             "quotients": [list(map(_plain, atom.needs)) for atom in added],
             "guards": [(_plain(size), *test) for size, *test in scope.guards],
             "multiples": [(_plain(size), n) for size, n in scope.multiples.items()],
+            "steering": list(map(_plain, scope.steering or ())),
             "kernels": [_kernel(dispatches[r], tensors) for r, tensors in self._tensors.items()],
         }
         self._cache.put(self._key, json.dumps(saved).encode())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from texelrt.pauses import pause
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr, Lookup
 from texelrt.primitives.tensor import Map, Primitive, Tensor
@@ -20,17 +21,17 @@ def children(expr: Expr) -> Iterator[Expr]:
 
 def nodes(roots: Iterable[Expr]) -> list[Expr]:
     """Every node once, each after those that it reads."""
+    pause()
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for child in children(expr):
-                visit(child)
-            seen[expr] = None
-
-    for root in roots:
-        visit(root)
+    _visit(roots, seen)
     return list(seen)
+
+
+def _visit(exprs: Iterable[Expr], seen: dict[Expr, None]) -> None:
+    for expr in exprs:
+        if expr not in seen:
+            _visit(children(expr), seen)
+            seen[expr] = None
 
 
 def loads(roots: Iterable[Expr]) -> list[Expr]:
@@ -138,6 +139,7 @@ class Description:
         return "+".join([*terms, str(index.constant)])
 
     def _define(self, thing: Expr | Atom | Tensor) -> str:
+        pause()
         if isinstance(thing, Tensor):
             self.tensors.append(thing)
             return f"tensor {thing.shape} {thing.dtype.num} {thing.order} {thing.storage}"

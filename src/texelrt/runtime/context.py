@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from texelrt.backends.base import Engine, Executable, Options
+from texelrt.backends.base import Engine, Options
 from texelrt.graph.model import Node
 from texelrt.host.nodes import Host
 from texelrt.plan.folding import ConstantFolder, array_key
@@ -19,7 +19,7 @@ from texelrt.plan.status import Overflow
 from texelrt.plan.updates import Updates
 from texelrt.primitives.tensor import Tensor
 from texelrt.runtime.loading import Loaded
-from texelrt.runtime.pieces import InPieces
+from texelrt.runtime.replanning import Replanner
 from texelrt.sizes.size import Scope
 
 _MOST_NAMED = 6
@@ -32,6 +32,8 @@ class Context:
         self.literal_sizes = not options.flags.shape_uniforms
         self.fuses = True
         self.appends = False  # whether a result may grow in the memory of an input
+        self.replans = False  # whether a plan may serve sizes far from those that it was made for
+        self.replanner: Replanner[Any] = Replanner()
         self.announced: set[Node] = set()  # the nodes that the user was told run on the host
         self.unannounced: dict[Node, str] = {}  # those that this run found, with the reasons
         self.overflowed: list[str] = []  # the nodes that the user has yet to be told of
@@ -43,7 +45,7 @@ class Context:
 
     def load(
         self, scope: Scope, outputs: Sequence[Tensor], updates: Updates
-    ) -> tuple[Plan, Executable]:
+    ) -> tuple[Plan, Loaded]:
         assert self.engine is not None
         target, cache = self.engine.target, self.options.cache
         plan = make_plan(
@@ -51,8 +53,7 @@ class Context:
         )
         self.stats.plans_built += 1
         self._informed.update(plan.steps)
-        executable = Loaded(self.engine, plan)
-        return plan, InPieces(executable, plan, outputs) if plan.cuts.pieces else executable
+        return plan, Loaded(self.engine, plan)
 
     def trim(self) -> None:
         """Comes after a plan is dropped to make room for another."""
@@ -67,7 +68,7 @@ class Context:
         if learnt or not self.engine:
             return None
         choices = precision.half, self.literal_sizes, self.fuses, self.appends, self.strict
-        return f"{type(self.engine.target)} {vars(self.engine.target)} {choices}"
+        return f"{type(self.engine.target)} {vars(self.engine.target)} {choices} {self.replans}"
 
     def widen(self, overflow: Overflow) -> None:
         """Later plans keep these values in 32 bits. An older plan may find them once more."""

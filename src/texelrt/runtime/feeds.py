@@ -22,6 +22,7 @@ from texelrt.sizes.size import Dim, Scope
 Pattern: TypeAlias = tuple[int | str | None, ...]
 
 _MOST_VALUES = 64  # in an input whose values a plan may depend on
+_MOST_COPIED = 2**16
 _SHAPE, _SIZES = attrgetter("shape"), attrgetter("sizes")
 
 
@@ -47,6 +48,20 @@ def _kind(value: Any) -> Any:
     if hasattr(value, "storage"):
         return value.dtype, len(value.shape), value.storage
     return None
+
+
+def lookalikes(values: Mapping[str, Any]) -> dict[str, Any]:
+    """To plan for after the run, when the caller's arrays may have changed or be gone."""
+    return {
+        name: _lookalike(value) if isinstance(value, np.ndarray) else value
+        for name, value in values.items()
+    }
+
+
+def _lookalike(array: Array) -> Array:
+    if array.size <= _MOST_COPIED:
+        return array.copy()
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
 class Feeds:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from texelrt.errors import TexelError
+from texelrt import pauses
+from texelrt.errors import DeviceError, TexelError
 from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import node_reads
 from texelrt.host.nodes import on_host
@@ -15,9 +20,11 @@ from texelrt.plan.flat import Reported
 from texelrt.plan.status import NotAnAppend, Overflow
 from texelrt.runtime.context import Context
 from texelrt.runtime.control import run_nested
+from texelrt.runtime.feeds import lookalikes
 from texelrt.runtime.outline import DRAW, Outline, is_control
+from texelrt.runtime.replanning import NEAR, Demand
 from texelrt.runtime.saved import SavedPlans
-from texelrt.runtime.stage import SavedStage, Stage
+from texelrt.runtime.stage import Stage
 from texelrt.runtime.support import announce, note_hosted
 
 _MOST_STAGES = 24  # kept for each place where a stage starts
@@ -45,6 +52,7 @@ class Program(Outline):
         self._watch: Watch | None = None
         self.saved: SavedPlans | None = None  # of the whole model's program
         self._stages: dict[tuple[int, str | None], list[Stage]] = {}
+        self._demands: defaultdict[tuple[int, str | None], Demand] = defaultdict(Demand)
 
     def child(
         self, key: Hashable, make: Callable[[], Graph], captures: Collection[str] = ()
@@ -67,9 +75,9 @@ class Program(Outline):
             return self._run_all_on_host(values)
         if self._draw is not None:
             values[DRAW] = self._draw = self._draw + np.array([1, 0], np.uint32)
-        start, awaited = 0, None
+        start, awaited, traced = 0, None, bool(self._watch)
         while True:
-            stage, symbols = self.stage(start, awaited, values)
+            stage, symbols = self.stage(start, awaited, values, traced)
             try:
                 if stage.growths and stage.make_room(symbols, values):
                     if (roomier := stage.match(values)) is None:
@@ -78,8 +86,8 @@ class Program(Outline):
                 if self._watch:
                     self._watch(stage, symbols, values)
                 stage.run(symbols, values, for_host)
-            except Reported:  # by a saved plan; one that is traced can name the node
-                self.saved = None
+            except Reported:  # a stage that is traced can name the node
+                traced = True
                 self._stages[start, awaited].remove(stage)
                 stage.close()
                 continue
@@ -107,6 +115,7 @@ class Program(Outline):
 
     def _learn(self, reason: Overflow | NotAnAppend, repeatable: bool) -> None:
         """So that the stage is planned in another way, and can run again."""
+        self.context.replanner.cancel()
         if isinstance(reason, Overflow):
             self.context.widen(reason)
         else:
@@ -119,26 +128,79 @@ class Program(Outline):
             ) from None
 
     def stage(
-        self, start: int, awaited: str | None, values: Mapping[str, Any]
+        self,
+        start: int,
+        awaited: str | None,
+        values: Mapping[str, Any],
+        traced: bool = False,
+        near: bool = False,
     ) -> tuple[Stage, list[int]]:
+        """With `near`, one that was planned for sizes like these. Otherwise any that is right."""
         stages = self._stages.setdefault((start, awaited), [])
+        if self.context.replanner.job:
+            self._adopt(start, awaited)
+        stage, symbols = self._nearest(stages, values, traced)
+        if stage and stage.distance == 1:
+            return stage, symbols
+        if stage and not (near or self._watch):
+            self._replan(stage, symbols, awaited, values)
+        elif not stage or stage.distance > NEAR:
+            self.context.replanner.cancel()
+            saved = None if start or awaited or traced else self.saved
+            stage = (saved and saved.find(self, values)) or self._planned(start, saved, values)
+            self._add(stages, stage)
+            found = stage.match(values)
+            assert found is not None
+            return stage, found
+        return stage, symbols
+
+    def _nearest(
+        self, stages: list[Stage], values: Mapping[str, Any], traced: bool
+    ) -> tuple[Stage | None, list[int]]:
+        best: tuple[Stage | None, list[int]] = None, []
+        place, least = 0, math.inf
         for at, stage in enumerate(stages):
             symbols = stage.match(values)
-            if symbols is not None and not (self._watch and type(stage) is SavedStage):
-                if at:
-                    stages[: at + 1] = stage, *stages[:at]
-                return stage, symbols
-        saved = None if start or awaited or self._watch else self.saved
-        stage = (saved and saved.find(self, values)) or Stage(self, start, values)
-        stages.insert(0, stage)
+            if symbols is None or (traced and not stage.is_traced):
+                continue
+            if stage.distance < least:
+                best, place, least = (stage, symbols), at, stage.distance
+            if least == 1:
+                break
+        if place:
+            stages[: place + 1] = stages[place], *stages[:place]
+        return best
+
+    def _planned(self, start: int, saved: SavedPlans | None, values: Mapping[str, Any]) -> Stage:
+        stage = Stage(self, start, values)
         if saved and self._draw is None:
             saved.keep(stage)
+        if pauses.in_background():
+            stage.forget_trace()
+        return stage
+
+    def _add(self, stages: list[Stage], stage: Stage) -> None:
+        stages.insert(0, stage)
         if len(stages) > _MOST_STAGES:
             stages.pop().close()
             self.context.trim()
-        symbols = stage.match(values)
-        assert symbols is not None
-        return stage, symbols
+
+    def _replan(
+        self, stage: Stage, symbols: list[int], awaited: str | None, values: Mapping[str, Any]
+    ) -> None:
+        start, replanner, sizes = stage.start, self.context.replanner, stage.steering.sizes
+        demand = self._demands[start, awaited]
+        if replanner.is_free() and demand.is_enough(tuple(sizes(symbols)), stage.distance):
+            saved = None if start or awaited else self.saved
+            work = partial(self._planned, start, saved, lookalikes(values))
+            replanner.start((self, start, awaited), work)
+
+    def _adopt(self, start: int, awaited: str | None) -> None:
+        stage: Stage | None = self.context.replanner.collect((self, start, awaited))
+        if stage and stage.executable:
+            with contextlib.suppress(DeviceError):  # no room for weights in another layout
+                stage.loaded.load()
+                self._add(self._stages[start, awaited], stage)
 
     def _run_apart(self, node: Node, values: dict[str, Any], loops: bool = False) -> None:
         if loops or is_control(node):
@@ -161,6 +223,7 @@ class Program(Outline):
                 values.pop(name, None)
 
     def close(self) -> None:
+        self.context.replanner.cancel()
         for stages in self._stages.values():
             while stages:
                 stages.pop().close()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from texelrt.primitives.types import Array
 from texelrt.runtime.feeds import Feeds
 from texelrt.runtime.identity import GraphContents, bytes_of
 from texelrt.runtime.outline import Outline
+from texelrt.runtime.replanning import NEAR, Steering
 from texelrt.runtime.stage import SavedStage, Stage
 from texelrt.shader.saved import SavedShader, save
 from texelrt.sizes.table import Guard, Table, Tabulator
@@ -48,18 +50,21 @@ class SavedPlans:
         return (self._cache.get(key) or b"").decode().splitlines()
 
     def find(self, program: Outline, values: Mapping[str, Any]) -> Stage | None:
-        key = self._key(program)
+        """The nearest plan that suits, if any is near."""
+        key, suiting = self._key(program), []
         for line in self._listed(key) if key else ():
-            described, rows, guards = json.loads(line)
-            feeds = Feeds.restored(described)
-            holds = Table(rows).checker(Guard(*guard) for guard in guards)
-            if (symbols := feeds.symbols(values)) is None or not holds(symbols):
-                continue
-            if entry := self._cache.get(f"{key} {line}"):
+            described, rows, guards, sizes, planned = json.loads(line)
+            feeds, table = Feeds.restored(described), Table(rows)
+            holds = table.checker(Guard(*guard) for guard in guards)
+            if (symbols := feeds.symbols(values)) is not None and holds(symbols):
+                steering = Steering(table.function(sizes), planned)
+                suiting.append((steering.distance(symbols), line, feeds, holds, steering))
+        for distance, line, feeds, holds, steering in sorted(suiting, key=itemgetter(0)):
+            if entry := distance <= NEAR and self._cache.get(f"{key} {line}"):
                 end = entry.index(b"\n")
                 saved, folded = json.loads(entry[:end]), np.frombuffer(entry, np.uint8)[end + 1 :]
                 plan = self._read(saved, folded)
-                return SavedStage(program, plan, feeds, holds, saved["routes"])
+                return SavedStage(program, plan, feeds, holds, steering, saved["routes"])
         return None
 
     def keep(self, stage: Stage) -> None:
@@ -69,6 +74,7 @@ class SavedPlans:
         plan, feeds, routes = whole
         conditions, described = Tabulator(stage.plan.scope), feeds.described()
         guards, folded = conditions.guards(), bytearray()
+        sizes = conditions.each(stage.plan.scope.steering or ())
         rows = conditions.table.rows + plan.sizes.rows
         if described is None or any(row[0] == "call" for row in rows):
             return
@@ -76,7 +82,7 @@ class SavedPlans:
         if sum(x.nbytes for x in apart if not self._weights.find(x)) > _MOST_FOLDED_BYTES:
             return
         text = json.dumps(self._written(plan, folded) | {"routes": routes}).encode()
-        line = json.dumps([described, conditions.table.rows, guards])
+        line = json.dumps([described, conditions.table.rows, guards, sizes, stage.steering.planned])
         self._cache.put(f"{key} {line}", text.ljust(aligned(len(text) + 1) - 1) + b"\n" + folded)
         lines = dict.fromkeys([line, *self._listed(key)[: _MOST_PLANS - 1]])
         self._cache.put(key, "\n".join(lines).encode())

@@ -158,7 +158,7 @@ class Runner:
     def _compile(self, values: dict[str, Any]) -> None:
         program = self._program(self.outputs, values)
         if self.context.engine:
-            program.stage(0, None, values)
+            program.stage(0, None, values, near=True)
 
     def _replace_graph(self, graph: Graph) -> None:
         check_support(graph, self.context, self.device.backend != "host")

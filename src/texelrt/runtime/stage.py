@@ -20,12 +20,16 @@ from texelrt.runtime.feeds import Feeds
 from texelrt.runtime.growth import Growth, Prefix, as_prefix, make_room
 from texelrt.runtime.loading import Loaded
 from texelrt.runtime.outline import Outline
+from texelrt.runtime.pieces import InPieces
+from texelrt.runtime.replanning import Steering
 from texelrt.runtime.trace import NeedsValues, Tracer
 from texelrt.sizes.size import Scope, Size, hint, is_multiple, product
 from texelrt.sizes.table import checker, evaluator
 
 
 class Stage:
+    is_traced = True  # whether it can tell which node a kernel belongs to
+
     def __init__(self, program: Outline, start: int, values: Mapping[str, Any]) -> None:
         tracer = Tracer(program, values)
         self.program, self.traced = program, tracer.results
@@ -53,11 +57,17 @@ class Stage:
         self.executable: Executable | None = None
         self._inputs: list[str] = []
         if computed or updates.writes:
-            self.plan, self.executable = program.context.load(tracer.scope, list(computed), updates)
+            self.plan, self.loaded = program.context.load(tracer.scope, list(computed), updates)
+            self.executable = self.loaded
+            if self.plan.cuts.pieces:
+                self.executable = InPieces(self.loaded, self.plan, list(computed))
             self._inputs = [t.source.name for t in self.plan.inputs if isinstance(t.source, Fed)]
         self._count, self.repeatable = len(computed), updates.repeatable
         self._has_prefixes = bool(tracer.feeds.roomy)
         self._feeds, self._holds = tracer.feeds, checker(tracer.scope)
+        steering = list(tracer.scope.steering or ())
+        self.steering = Steering(evaluator(tracer.scope, steering), list(map(hint, steering)))
+        self.distance = 1.0  # of the last inputs that it matched
         tracer.values = {}  # the plan refers to its tracer, and must not keep this run's arrays
         self._last: list[int] | None = None
         self._resident: tuple[Collection[str] | None, list[bool]] = None, []
@@ -138,12 +148,19 @@ class Stage:
             return None
         return self.executable.flat, self._feeds, [self._outputs, self._copies, self._axes]
 
+    def forget_trace(self) -> None:
+        """Its objects, some thousands for each layer, would lengthen every collection."""
+        if self.plan and self.executable is self.loaded and self.repeatable:
+            self.plan, self.traced, self.is_traced = None, {}, False
+            self.loaded.forget_trace()
+
     def match(self, values: Mapping[str, Any]) -> list[int] | None:
         """The symbols' values, if this stage serves these inputs."""
         symbols = self._feeds.symbols(values)
-        if symbols is None or (symbols != self._last and not self._holds(symbols)):
-            return None
-        self._last = symbols
+        if symbols is not None and symbols != self._last:
+            if not self._holds(symbols):
+                return None
+            self._last, self.distance = symbols, self.steering.distance(symbols)
         return symbols
 
     def feeds(self, values: Mapping[str, Any]) -> list[Any]:
@@ -201,12 +218,15 @@ class Stage:
 class SavedStage(Stage):
     """A whole run that an earlier process planned. Nothing links it to the graph's nodes."""
 
+    is_traced = False
+
     def __init__(
         self,
         program: Outline,
         plan: FlatPlan,
         feeds: Feeds,
         holds: Callable[[Sequence[int]], bool],
+        steering: Steering,
         routes: list[Any],
     ) -> None:
         assert program.context.engine is not None
@@ -214,6 +234,7 @@ class SavedStage(Stage):
         self.plan = self.awaited = self.refusal = self.refused = None
         self._feeds, self._holds, self._has_prefixes = feeds, holds, False
         self._outputs, self._copies, self._axes = routes
+        self.steering, self.distance = steering, 1.0
         self._inputs, self._count = [str(slot.name) for slot in plan.inputs], len(plan.outputs)
         self.growths, self._on_host, self._last, self._resident = [], {}, None, (None, [])
         self.executable = program.context.engine.load(plan)

@@ -11,6 +11,7 @@ import numpy as np
 from texelrt.errors import UnsupportedError
 from texelrt.graph.model import Node
 from texelrt.graph.order import node_reads
+from texelrt.pauses import pause
 from texelrt.plan.updates import writes_in_place
 from texelrt.primitives.loops import Body, loop
 from texelrt.primitives.tensor import Tensor, constant
@@ -39,6 +40,7 @@ class Tracer(Lowerer):
         super().__init__()
         self.program, self.values = program, values
         self.scope = Scope()
+        self.scope.steering = {} if program.context.replans else None
         self.feeds = Feeds(self.scope, program.context.literal_sizes)
         # A tensor, or what the host folded, which need not have a GPU form.
         self.results: dict[str, Any] = {}
@@ -49,6 +51,7 @@ class Tracer(Lowerer):
 
     def step(self, position: int) -> None:
         """Lowers the program's next node. Raises NeedsValues, or UnsupportedError for the host."""
+        pause()
         self._position, self._asked = position, 0
         node = self.program.nodes[position]
         for name in node_reads(node):

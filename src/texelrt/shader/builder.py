@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from texelrt.pauses import pause
 from texelrt.shader.ir import Memory, Shader, Value, vector_type, width
 
 _COMPARISONS = ("lt", "le", "eq")
@@ -51,6 +52,7 @@ class Builder:
 
     def effect(self, op: str, type: str, args: tuple[Value, ...] = (), data: Any = None) -> Value:
         """An instruction that stays where it is written."""
+        pause()
         value = Value(self, op, type, args, data, len(self._blocks) - 1)
         self._blocks[-1].append(value)
         return value
@@ -262,6 +264,7 @@ class Builder:
 
     def finish(self, words: str, uniforms: int) -> Shader:
         body = _used(self._blocks[0], set())
+        self._blocks, self._known = [], []  # values refer to their builder, which would be a cycle
         return Shader(
             words, self.workgroup, body, self.bindings, self._variables, uniforms, self.subgroup
         )

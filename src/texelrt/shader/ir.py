@@ -42,6 +42,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from texelrt.pauses import pause
+
 if TYPE_CHECKING:
     from texelrt.shader.builder import Builder
 
@@ -205,6 +207,7 @@ class _Printer:
 
     def block(self, body: list[Value], indent: str) -> Iterator[str]:
         for value in body:
+            pause()
             args = [self.names[arg] for arg in value.args]
             if value.op == "const":
                 number = value.number

@@ -7,6 +7,7 @@ from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
+from texelrt.pauses import pause
 from texelrt.shader.builder import Builder
 from texelrt.shader.ir import Memory, Shader, Value
 
@@ -21,16 +22,19 @@ def save(shader: Shader) -> dict[str, Any]:
         return list(map(data, item)) if isinstance(item, tuple) else item
 
     def row(value: Value) -> list[Any]:
+        pause()
         numbers[value] = len(numbers)
         inside = None if value.body is None else list(map(row, value.body))
         args = [numbers[arg] for arg in value.args]
         return [value.op, value.type, args, data(value.data), inside]
 
+    body = json.dumps(list(map(row, shader.body)), separators=(",", ":"))
+    numbers.clear()  # `row` refers to itself, so this would wait for the collector
     return {
         "facts": [shader.key, shader.words, shader.workgroup, shader.uniforms, shader.subgroup],
         "bindings": list(map(astuple, shader.bindings)),
         "variables": list(map(astuple, shader.variables)),
-        "body": json.dumps(list(map(row, shader.body)), separators=(",", ":")),
+        "body": body,
     }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from texelrt.pauses import pause
 from texelrt.shader.algebra import STRICT, operands_to_hide
 from texelrt.shader.ir import Memory, Shader, Value, walk, width
 from texelrt.shader.spirv_module import (
@@ -151,6 +152,7 @@ class _Writer:
 
     def block(self, body: list[Value]) -> None:
         for value in body:
+            pause()
             args = [self.operand(value, at) for at in range(len(value.args))]
             if value.op in _OPCODES:
                 opcode = _OPCODES[value.op][_COLUMNS[value.args[0].type[:3]]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from texelrt.pauses import pause
 from texelrt.shader.algebra import operands_to_hide
 from texelrt.shader.ir import INFIX, Memory, Shader, Value, vector_type, walk, width
 
@@ -79,6 +80,7 @@ class _Writer:
 
     def block(self, body: list[Value], indent: str) -> Iterator[str]:
         for value in body:
+            pause()
             args = [self.operand(value, at) for at in range(len(value.args))]
             name = self.names[value] = f"v{len(self.names)}"
             if value.op == "if":

@@ -43,6 +43,8 @@ class Scope:
         # Each is a size, a comparison and a number. An earlier one may protect a later division.
         self.guards: dict[tuple[Size, str, int], None] = {}
         self.multiples: dict[Size, int] = {}
+        # The sizes that `roughly` was asked for, if the plan may serve where they are far off.
+        self.steering: dict[Size, None] | None = None
         self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}
         self._quotients: dict[tuple[Dim, Dim], Size] = {}
         self._roots: dict[Size, Size] = {}
@@ -295,6 +297,19 @@ def _leading(dim: Dim) -> tuple[Monomial, int]:
 def hint(dim: Dim) -> int:
     """The example value. It records no guard, so it may steer speed but never a result."""
     return dim.hint if isinstance(dim, Size) else dim
+
+
+def roughly(dim: Dim) -> Dim:
+    """For a comparison whose two answers are both right at every size, but not as fast.
+
+    Where a better plan can be built in the background, it gives the example and records no guard.
+    """
+    if not isinstance(dim, Size) or dim.scope.steering is None:
+        return dim
+    dim.scope.steering[dim] = None
+    # A run with a batch and a length of 1 only tries the model, so it gets a plan for more.
+    is_trial = len(_leading(dim)[0]) > 1 and all(atom.hint <= 1 for atom in dim.scope.atoms)
+    return max(dim.hint, 2) if is_trial else dim.hint
 
 
 def same(a: Dim, b: Dim) -> bool:

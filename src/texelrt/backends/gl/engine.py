@@ -91,6 +91,9 @@ class GlEngine:
         # With each texture its array, since the key is that array's address.
         self._weights: dict[Hashable, tuple[Texture, Array]] = {}
 
+    def compile(self, plan: FlatPlan) -> None:
+        self._shaders.prepare(step.shader for step in plan.steps)
+
     def load(self, plan: FlatPlan) -> Executable:
         shaders = [step.shader for step in plan.steps]
         self._gpu.call(self._programs.start, shaders)

@@ -56,6 +56,9 @@ class VulkanEngine:
         self._resources = Resources(queue, stats, arenas, images)
         self.arrays: Arrays = BufferArrays(pool, allocate, queue.copy, capabilities, stats)
 
+    def compile(self, plan: FlatPlan) -> None:
+        self._shaders.prepare(step.shader for step in plan.steps)
+
     def load(self, plan: FlatPlan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
         self.plans.add(plan)

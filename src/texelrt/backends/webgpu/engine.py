@@ -31,6 +31,9 @@ class WebGpuEngine:
         pool, allocate = self._resources.arenas.pool, self._resources.allocate
         self.arrays: Arrays = BufferArrays(pool, allocate, gpu.copy, capabilities, options.stats)
 
+    def compile(self, plan: FlatPlan) -> None:
+        self._shaders.prepare(step.shader for step in plan.steps)
+
     def load(self, plan: FlatPlan) -> Executable:
         pipelines, weights = compile_and_upload(plan, self._shaders, self._weights)
         self.plans.add(plan)

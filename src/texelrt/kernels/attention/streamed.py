@@ -28,7 +28,7 @@ from texelrt.primitives.types import FLOAT32
 from texelrt.primitives.walk import substitute
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index, Var
-from texelrt.sizes.size import ceil_div, hint, product
+from texelrt.sizes.size import ceil_div, hint, product, roughly
 
 _WORKGROUP = 128
 _MOST_VECTORS = 4  # of a head, in one invocation
@@ -65,7 +65,9 @@ def _sharing(source: Attention, count: int) -> Var | None:
 
 def candidates(source: Attention, capabilities: Capabilities) -> list[Streaming]:
     axes = Axes(source)
-    if axes.queries.extent != 1:
+    queries = axes.queries.extent
+    attends_itself = not isinstance(queries, int) and queries is axes.keys.extent
+    if attends_itself or roughly(queries) != 1 or queries != 1:
         return []
     widest = max(_vectors(axis, 1)[1] for axis in (axes.channels, axes.outputs))
     team = min(1 << (widest - 1).bit_length(), _WORKGROUP)
