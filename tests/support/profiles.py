@@ -7,6 +7,7 @@ from support.simulator import simulate
 from texelrt.backends import facts
 from texelrt.kernels.kernel import Capabilities
 from texelrt.shader.ir import width
+from texelrt.web.export import WEBGPU
 
 _LEAST = Capabilities(half_storage=False)
 _DESKTOP = Capabilities(1024, 32768, 24, 2**31, parallelism=32, registers=255, unrolls=True)
@@ -15,6 +16,7 @@ PROFILES = {
     "least": _LEAST,  # what Vulkan promises, with no f16
     "cramped": replace(_LEAST, binding_bytes=4096),  # so that small tensors are cut into pieces
     "webgpu": Capabilities(256, bindings=8),
+    "export": WEBGPU,
     "pi": Capabilities(256, bindings=8, subgroup=16, parallelism=2),
     "subgroups4": Capabilities(subgroup=4),
     "subgroups128": replace(_DESKTOP, subgroup=128, shared_bytes=16384),

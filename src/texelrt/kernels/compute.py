@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from texelrt.kernels import maps, products, rows, scatters, sharing, tilings, vectors
+from texelrt.kernels import direct, maps, products, rows, scatters, sharing, tilings, vectors
 from texelrt.kernels.attention import blockings, streamed, tiled
 from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, Probe, address, axes_in_memory
 from texelrt.kernels.products import Product
@@ -52,6 +52,8 @@ class ComputeTarget:
         return tiles and not vectors.is_better(product, self._units(source))
 
     def _for_attention(self, source: Attention) -> list[Choice]:
+        if direct.suits(source, self.capabilities):
+            return []  # its two products and its softmax compile sooner apart
         few: list[Choice] = [*streamed.candidates(source, self.capabilities)]
         return few or [*blockings.candidates(source, self.capabilities, self._units(source))]
 
@@ -105,6 +107,9 @@ class ComputeTarget:
     def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
         if kernel.core is None:
             return self._without_core(kernel, words)
+        if isinstance(kernel.core, Contraction) and direct.suits(kernel.core, self.capabilities):
+            product = Product(kernel.core, kernel.variables)
+            return [direct.schedule(kernel, product, self.capabilities).finish(f"{words}_direct")]
         units, choice = self._units(kernel.core), self.choose(kernel)
         if isinstance(choice, streamed.Streaming):
             return streamed.schedule(kernel, self.capabilities, choice, f"{words}_{choice}")
@@ -119,7 +124,9 @@ class ComputeTarget:
         capabilities = self.capabilities
         if scatters.suits(kernel):
             return scatters.schedule(kernel, capabilities, words)
-        if sums := vectors.Sums.of(kernel):
+        if direct.is_brief(kernel, capabilities):
+            return [maps.schedule(kernel, capabilities, self.literal_sizes).finish(words)]
+        if (sums := vectors.Sums.of(kernel)) and not direct.is_small_matrix(sums, capabilities):
             sweep = vectors.choose(kernel, sums, capabilities)
             context = vectors.schedule(kernel, sums, capabilities, sweep)
             return [context.finish(f"{words}_vectors_{sweep}")]

@@ -96,6 +96,8 @@ class Capabilities:
     unrolls: bool = False  # whether short loops should be unrolled
     slow_casts: bool = False  # whether making a float of an integer costs more than a sum
     emulated: bool = False  # whether a CPU runs the shaders
+    # A product of fewer multiplications gets a shader that is quick to compile, and no tiles.
+    direct_work: int = 0
 
     def shared_for(self, invocations: int) -> int:
         return min(self.shared_bytes, self.shared_per_invocation * invocations)

@@ -30,6 +30,11 @@ from texelrt.web.writing import Json, PlanWriter
 VERSION = 1  # of the format. The player's `VERSION` is the same.
 BACKENDS = ("webgpu", "webgl")
 _WEBGL_EDGE = 2048  # of a texture: all that WebGL 2 promises
+# A visitor waits for each shader to compile, and a laptop's GPU takes only about a millisecond over
+# a product of `direct_work`.
+WEBGPU = Capabilities(
+    invocations=256, shared_bytes=16384, bindings=8, binding_bytes=2**27, direct_work=2**28
+)
 _PLAYER = ("errors", "sizes", "arrays", "files", "webgpu", "webgl", "texelrt")
 _PAGE = ("index.html", "page.css", "page.js", "display.js", "values.js")
 
@@ -96,8 +101,7 @@ def _chosen(backends: Sequence[str]) -> Sequence[str]:
 def _target(backend: str, flags: flag_table.Flags) -> Target:
     """What each specification promises, and no optional feature."""
     if backend == "webgpu":
-        least = Capabilities(invocations=256, shared_bytes=16384, bindings=8, binding_bytes=2**27)
-        return ComputeTarget(least.without(flags.disable), not flags.shape_uniforms)
+        return ComputeTarget(WEBGPU.without(flags.disable), not flags.shape_uniforms)
     longest = flags.max_texture_size or _WEBGL_EDGE
     least = Capabilities(bindings=17, binding_bytes=2**29, binding_elements=longest**2)
     edges = Edges(longest, flags.max_size_for_narrow_texture or longest // 2)
