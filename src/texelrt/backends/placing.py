@@ -18,6 +18,8 @@ from texelrt.plan.flat import FlatPlan, Slot
 from texelrt.plan.memory import Place
 from texelrt.primitives.types import Array
 
+STATUS = -1  # the key in `Placing.outputs` of the status words
+
 
 class Arenas(Generic[Buffer]):
     """What all of a session's plans share, since only one runs at a time."""
@@ -99,7 +101,7 @@ class Placing(Generic[Buffer]):
         return has_room
 
     def arrange(self, block_bytes: int, working_block_bytes: int, status_bytes: int = 0) -> None:
-        """The last of `outputs` is for the status words."""
+        """Places all the tensors anew, and the status words if they are given bytes."""
         plan, arenas, count = self._plan, self._arenas, len(self._plan.inputs)
         self._room = self.parameters.grown(self._room, self.numbers)
         room = {tensor: self._room[at] for tensor, at in self.parameters.size_of.items()}
@@ -107,9 +109,8 @@ class Placing(Generic[Buffer]):
         def side_by_side(chosen: set[int], span: range, *more: int) -> dict[int, Place]:
             mine = [at for at in span if at in chosen]
             sizes = [room[self._ports[at]] for at in mine]
-            return dict(
-                zip([*mine, -1], memory.side_by_side([*sizes, *more], block_bytes), strict=False)
-            )
+            places = memory.side_by_side([*sizes, *more], block_bytes)
+            return dict(zip([*mine, STATUS], places, strict=False))
 
         self.working = memory.arrange(room, self._alive_with, working_block_bytes)
         self._inputs = side_by_side(self._copied, range(count))

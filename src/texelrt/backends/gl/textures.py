@@ -82,11 +82,12 @@ class Texture:
 
 def roomy(grid: Grid, longest: int) -> Grid:
     """Each edge rounded up to three leading bits, so that shapes which are close share a size."""
-    width, height = (
-        min(longest, -(-edge >> spare) << spare)
-        for edge in grid
-        for spare in [max(0, edge.bit_length() - 3)]
-    )
+
+    def rounded(edge: int) -> int:
+        spare = max(0, edge.bit_length() - 3)
+        return min(longest, -(-edge >> spare) << spare)
+
+    width, height = map(rounded, grid)
     return width, height
 
 

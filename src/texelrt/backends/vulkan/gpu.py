@@ -282,7 +282,7 @@ class Queue:
     def run(self, commands: Sequence[Any], earlier: Iterable[Sequence[Any]] = ()) -> None:
         """One submit, and the wait for it.
 
-        Each of `earlier` is submitted first, and the device works on it while the next is fetched.
+        Each of `earlier` is submitted first. The device works on one while the next is produced.
         """
         self.settle()
         lost = self.gpu.lost

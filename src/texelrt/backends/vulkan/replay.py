@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -108,7 +108,7 @@ class Replay:
         self._route: tuple[Spots, Sequence[bool]] | None = None
         self._copies: list[list[Copy] | None] = [None, None]  # that `_transfers` hold
         self._status = StatusWords(plan, self._gpu.physical.limits.minStorageBufferOffsetAlignment)
-        self._buffers: list[Buffer] = []
+        self._buffers: dict[Literal["parameters", "status"], Buffer] = {}
         self._part, *self._transfers = (self._queue.allocate() for _ in range(3))
         self._bindings: Bindings[_Recording] = Bindings(len(plan.steps))
         self._recordings: list[_Recording] = []
@@ -168,7 +168,7 @@ class Replay:
         if self._status.clear:
             self._words[:] = self._status.clear
             if self._incoherent:
-                self._buffers[1].publish()
+                self._buffers["status"].publish()
         self._shared.stats.bytes_moved += moved
 
     def _after(self) -> None:
@@ -264,7 +264,7 @@ class Replay:
         self._generation = generation if fits else -1
         self._allocate()
         parameters = self._placing.numbers.parameters
-        self._buffers[0].bytes[: parameters.nbytes] = parameters.view(np.uint8)
+        self._buffers["parameters"].bytes[: parameters.nbytes] = parameters.view(np.uint8)
         self._pace.resize(symbols)
         self._symbols = symbols
 
@@ -272,11 +272,11 @@ class Replay:
         stats = self._shared.stats
         if not self._buffers:
             size = self._parameters.bytes + ALIGNMENT
-            self._buffers.append(Buffer(self._gpu, size, "direct", stats))
+            self._buffers["parameters"] = Buffer(self._gpu, size, "direct", stats)
         if size := len(self._status.clear):
-            if len(self._buffers) == 1:
-                self._buffers.append(Buffer(self._gpu, size, "readback", stats))
-            self._words = self._buffers[1].bytes.data
+            if "status" not in self._buffers:
+                self._buffers["status"] = Buffer(self._gpu, size, "readback", stats)
+            self._words = self._buffers["status"].bytes.data
 
     def _reroute(self, route: tuple[Spots, Sequence[bool]], arrays: Sequence[Data | None]) -> None:
         self._route = None
@@ -309,7 +309,7 @@ class Replay:
         """What a run writes for the host to memory that is not coherent: a buffer, and how much."""
         sizes = memory.block_sizes(self._placing.outputs.values())
         written = zip(self._shared.arenas.readback.blocks, sizes, strict=False)
-        status = [(buffer, buffer.size) for buffer in self._buffers[1:]]
+        status = [(words, words.size)] if (words := self._buffers.get("status")) else []
         return [pair for pair in (*written, *status) if not pair[0].coherent]
 
     def _record_for(self, spots: Spots) -> None:
@@ -331,11 +331,13 @@ class Replay:
     def _bound(self, at: int, ranges: dict[Slot, Range]) -> list[Range | Image]:
         step = self._plan.steps[at]
         size = memory.aligned(4 * len(step.uniforms) or 4)
-        uniforms: list[Range | Image] = [(self._buffers[0], self._parameters.uniforms[at], size)]
+        uniforms: list[Range | Image] = [
+            (self._buffers["parameters"], self._parameters.uniforms[at], size)
+        ]
         return uniforms + [
             (self._images.made.get(tensor) or ranges[tensor])
             if tensor
-            else (self._buffers[1], *self._status.place(at))
+            else (self._buffers["status"], *self._status.place(at))
             for tensor in step.bound
         ]
 
@@ -367,7 +369,7 @@ class Replay:
             if grid := numbers[offset // 4 : offset // 4 + 2] if literal else self._grids[at]:
                 lib.vkCmdDispatch(commands, *grid, 1)
             else:
-                lib.vkCmdDispatchIndirect(commands, self._buffers[0].handle, offset)
+                lib.vkCmdDispatchIndirect(commands, self._buffers["parameters"].handle, offset)
             if timestamps:
                 lib.vkCmdWriteTimestamp(
                     commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, at + 1
@@ -413,5 +415,5 @@ class Replay:
             recording.drop_pieces(self._queue)
             recording.sets.destroy()
         self._images.destroy()
-        for buffer in self._buffers:
+        for buffer in self._buffers.values():
             buffer.free()

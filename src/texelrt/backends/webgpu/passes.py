@@ -18,7 +18,7 @@ from texelrt.backends.base import Data, Stats
 from texelrt.backends.faults import TENSOR_LOST
 from texelrt.backends.memory import Arena, BufferArray, Pool
 from texelrt.backends.pace import Pace
-from texelrt.backends.placing import Arenas, Placing
+from texelrt.backends.placing import STATUS, Arenas, Placing
 from texelrt.backends.status import StatusWords
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new
 from texelrt.backends.webgpu.gpu import Buffer, Gpu, Purpose, record_copies
@@ -110,7 +110,7 @@ class Passes:
             shared.stats.submits += 1
         shared.stats.dispatches += len(self._all)
         if self._status.clear:
-            block, offset, _ = shared.arenas.readback.range(placing.outputs[-1])
+            block, offset, _ = shared.arenas.readback.range(placing.outputs[STATUS])
             self._status.check(block.bytes.data[offset : offset + len(self._status.clear)])
         return [array or placing.result(at) for at, array in enumerate(kept)]
 
@@ -181,7 +181,7 @@ class Passes:
         if any(copy[0].gpu is not self._gpu for copy in uploads):
             raise DeviceError(TENSOR_LOST)
         if self._status.clear:
-            place = self._placing.outputs[-1]
+            place = self._placing.outputs[STATUS]
             downloads.append((self._words, 0, *self._shared.arenas.readback.range(place)))
 
         def record(encoder: Any) -> None:
