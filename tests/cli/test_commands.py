@@ -58,6 +58,11 @@ def test_a_bad_model_is_one_line(cli, model):
     assert result.status == 1 and result.err.count("\n") == 1 and "cut off" in result.err
 
 
+def test_a_language_model_is_sent_to_chat(cli, model):
+    model.write_bytes(b"GGUF\3" + bytes(99))
+    assert "texelrt chat" in cli("run", model).err
+
+
 def test_a_misspelt_input_is_an_error(cli, model, tmp_path):
     np.savez(tmp_path / "in.npz", xx=normal(1, 3))
     result = cli("run", model, "-i", tmp_path / "in.npz", *ON_GPU)

@@ -25,7 +25,7 @@ from texelrt.errors import (
     TexelError,
     UnsupportedError,
 )
-from texelrt.graph.convert import graph_proto
+from texelrt.graph.convert import graph_proto, model_proto
 from texelrt.graph.files import HUB, download
 from texelrt.graph.load import load_model
 from texelrt.graph.model import Model
@@ -35,7 +35,6 @@ from texelrt.tensors.tensor import Tensor
 
 Result = TypeVar("Result")
 
-_IR_VERSION = 10  # the newest that every supported onnxruntime reads
 _NOT_CHOSEN = "not chosen"
 
 
@@ -353,9 +352,6 @@ def _for_library(value: Any) -> Any:
 
 
 def _serialized(model: Model) -> bytes:
-    imports = [onnx.helper.make_opsetid(*item) for item in model.opsets.items()]
-    proto = onnx.helper.make_model(
-        graph_proto(model.graph), opset_imports=imports, ir_version=_IR_VERSION
-    )
+    proto = model_proto(graph_proto(model.graph), model.opsets)
     proto.metadata_props.extend(model.header.metadata_props)
     return bytes(proto.SerializeToString())

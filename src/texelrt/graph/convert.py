@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -17,6 +17,13 @@ from texelrt.graph.ports import port_proto, read_port
 from texelrt.graph.reader import Namespace, Reader
 from texelrt.graph.schemas import find_schema, read_opsets, signature
 from texelrt.graph.tensors import Tensors
+
+_IR_VERSION = 10  # the newest that every supported onnxruntime reads
+
+
+def model_proto(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
+    imports = [helper.make_opsetid(*item) for item in opsets.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
 
 
 def node_proto(node: Node) -> onnx.NodeProto:

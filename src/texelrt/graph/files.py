@@ -103,7 +103,10 @@ def _beside(model: Path, location: str) -> Path:
 
 
 def _read(stream: BinaryIO, what: str) -> ModelFile:
-    check_not_pointer(stream.read(64), what)
+    start = stream.read(64)
+    check_not_pointer(start, what)
+    if start.startswith(b"GGUF"):
+        raise ModelError(f"{what} is a GGUF file, not ONNX; use `texelrt chat` or LanguageModel")
     size = stream.seek(0, os.SEEK_END)
     if size == 0:
         raise ModelError(f"{what} is empty")

@@ -16,14 +16,13 @@ import onnx
 from onnx import helper
 
 from texelrt.errors import InputError, ModelError, TexelError, UnsupportedError
-from texelrt.graph.convert import has_function, node_proto
+from texelrt.graph.convert import has_function, model_proto, node_proto
 from texelrt.graph.model import Node, Port
 from texelrt.graph.order import subgraphs
 from texelrt.graph.ports import port_proto
 from texelrt.graph.schemas import find_schema
 
 _PROVIDER = "CPUExecutionProvider"
-_IR_VERSION = 10  # the newest that every supported onnxruntime reads
 _FAILURES = ("Fail", "InvalidArgument", "InvalidGraph", "NotImplemented", "RuntimeException")
 # Its Python interface has no arrays of these.
 _EXOTIC = re.compile(r"bfloat16|float[468]|int[24]\b|complex")
@@ -102,8 +101,7 @@ class Delegate:
             # Its default, en_US.UTF-8, has the same cases, and most containers lack it.
             node = replace(node, attributes={"locale": "C.UTF-8"} | node.attributes)
         graph = helper.make_graph([node_proto(node)], "host", list(map(port_proto, ports)), outputs)
-        imports = [helper.make_opsetid(*item) for item in self._imports(node).items()]
-        model = helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
+        model = model_proto(graph, self._imports(node))
         options = library.SessionOptions()
         options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
