@@ -143,6 +143,11 @@ class Flags:
         frozenset(), _features, f"Device features to leave unused: {', '.join(FEATURES)}"
     )
 
+    def changed(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        defaults = vars(Flags())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
 
 _TABLE = {row.name: row for row in fields(Flags)}
 _overrides: ContextVar[Mapping[str, Any]] = ContextVar("texelrt.flags")

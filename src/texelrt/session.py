@@ -193,9 +193,7 @@ class InferenceSession:
     def __getstate__(self) -> tuple[Any, ...]:
         """The weights go along, since another machine need not have the file."""
         self._runner.check_open()
-        flags, defaults = vars(self._context.options.flags), vars(flag_table.Flags())
-        changed = {name: value for name, value in flags.items() if value != defaults[name]}
-        return self._model, self._arguments, changed
+        return self._model, self._arguments, self._context.options.flags.changed()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         model, arguments, flags = state
@@ -211,14 +209,13 @@ class InferenceSession:
 
 def _freeze(graph: Graph) -> None:
     """Pickling forgets that an array is read-only, which is how `owned` knows a constant."""
-    from texelrt.graph.model import Graph
+    from texelrt.graph.order import subgraphs
 
     for array in graph.constants.values():
         array.flags.writeable = False
     for node in graph.nodes:
-        for value in node.attributes.values():
-            if isinstance(value, Graph):
-                _freeze(value)
+        for inner in subgraphs(node):
+            _freeze(inner)
 
 
 def node_arg(port: Port) -> NodeArg:

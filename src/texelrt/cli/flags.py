@@ -9,15 +9,14 @@ from texelrt.flags import PREFIX, Flags, resolve
 
 def flags(flag: options.Flag = None) -> None:
     """List each flag with its default and meaning."""
-    defaults, current = vars(Flags()), vars(resolve(**options.pairs("--flag", flag)))
+    defaults, current = vars(Flags()), resolve(**options.pairs("--flag", flag))
     rows = [
         (row.name, _spell(defaults[row.name]), row.metadata["meaning"]) for row in fields(Flags)
     ]
     table(("flag", "default", "meaning"), rows)
     print()
-    for name, value in current.items():
-        if value != defaults[name]:
-            say(f"Set now: {name}={_spell(value)}")
+    for name, value in current.changed().items():
+        say(f"Set now: {name}={_spell(value)}")
     say(f"Set one with --flag name=value, {PREFIX}<NAME> in the environment, or as a keyword.")
 
 

@@ -77,8 +77,7 @@ class Report:
 def check_program(program: Program, values: dict[str, Any], device: Device) -> Report:
     """`program` is new, so that its plans are made for these very shapes."""
     options = program.context.options
-    defaults = vars(type(options.flags)())
-    changed = [f"{k}={v!r}" for k, v in vars(options.flags).items() if v != defaults[k]]
+    changed = [f"{name}={value!r}" for name, value in options.flags.changed().items()]
     report = Report(device, ", ".join([f"precision {'f16' if options.half else 'f32'}", *changed]))
     checks: dict[Stage, _StageCheck] = {}
 
