@@ -49,6 +49,8 @@ def test_flags_lists_defaults_and_what_is_set(cli, monkeypatch):
         (["flags", "--flag", "[/b]\n=1"], "no flag '[/b]'"),
         (["run", "m.onnx", "--flag", "pak=1"], "did you mean 'pack'"),
         (["bench", "m.onnx", "--flag", "pack"], "NAME=VALUE"),
+        (["bench", "m.onnx", "--depth", "9"], "--depth is for a .gguf file"),
+        (["bench", "m.gguf", "--dim", "n=9"], "are for an ONNX model"),
         (["run", "m.onnx", "-o", "y.txt"], ".npz, .npy or .json"),
         (["run", "m.onnx", "-o", "nowhere/y.npz"], "folder does not exist"),
     ],

@@ -9,7 +9,7 @@ import typer
 
 from texelrt.cli import bench_language as language
 from texelrt.cli import options
-from texelrt.cli.display import device_line, milliseconds, say, table
+from texelrt.cli.display import device_line, milliseconds, say, show_profile, table
 from texelrt.cli.timing import timed
 from texelrt.errors import OptionError
 
@@ -58,9 +58,13 @@ def bench(
         chosen = options.session_options(backend, device, precision, strict, flag)
         return bench_device(chosen, runs)
     if language.is_language_model(model):
+        if inputs or dims or shapes:
+            raise OptionError("--input, --dim and --shape are for an ONNX model")
         chosen = options.session_options(backend, device, precision, strict, flag)
         sizes = depths or [0], prompt_tokens, tokens, runs or 3
         return language.bench_language(model, *sizes, profile, trace, chosen)
+    if depths:
+        raise OptionError("--depth is for a .gguf file or a folder of safetensors")
     precision = precision or "f32"
     start = perf_counter()
     with options.open_session(model, backend, device, precision, strict, flag) as session:
@@ -85,9 +89,4 @@ def bench(
         ]
         table(("measure", "value"), rows)
         if profile or trace:
-            kernels = session.profile(feeds)
-            for line in ["", *str(kernels).splitlines()] if profile else []:
-                say(line)
-            if trace:
-                kernels.write_trace(trace)
-                say(f"Saved the trace to {trace}; open it at ui.perfetto.dev")
+            show_profile(session.profile(feeds), profile, trace)

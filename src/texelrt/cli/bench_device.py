@@ -30,7 +30,7 @@ def bench_device(options: dict[str, Any], runs: int | None) -> None:
     """The exit status is 1 if anything was wrong."""
     precisions = [options.pop("precision")] if "precision" in options else list(_TOLERANCES)
     is_half(precisions[0])
-    chosen = flags.Flags(**{row.name: options[row.name] for row in fields(flags.Flags)})
+    chosen = flags.among(options)
     device = choose_device(options["backend"], options["device"])
     say(f"texelrt {texelrt.__version__}, Python {platform.python_version()}, {platform.platform()}")
     say(device_line(device))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from texelrt.cli.display import device_line, milliseconds, say, table
+from texelrt.cli.display import device_line, milliseconds, say, show_profile, table
 
 _PANEL = "Language models"
 Precision = Annotated[
@@ -65,9 +65,6 @@ def bench_language(
         held = decoder.step.stats.device_bytes / 2**20
         say(f"First token after {milliseconds(first)}; {held:,.1f} MiB of device memory")
         if profile or trace:
-            kernels = decoder.profile(depths[-1], 1 if tokens else max(prompt, 1))
-            for line in ["", *str(kernels).splitlines()] if profile else []:
-                say(line)
-            if trace:
-                kernels.write_trace(trace)
-                say(f"Saved the trace to {trace}; open it at ui.perfetto.dev")
+            show_profile(
+                decoder.profile(depths[-1], 1 if tokens else max(prompt, 1)), profile, trace
+            )

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from texelrt.diagnose.profile import Profile
 
 DRIVER_ADVICE = (
     "No GPU driver was found, so models run on the host. Install your GPU vendor's Vulkan driver "
@@ -46,3 +50,12 @@ def device_line(device: Any) -> str:
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.{3 if seconds < 0.01 else 1}f} ms"
+
+
+def show_profile(kernels: Profile, listed: bool, trace: Path | None) -> None:
+    if listed:
+        for line in ["", *str(kernels).splitlines()]:
+            say(line)
+    if trace:
+        kernels.write_trace(trace)
+        say(f"Saved the trace to {trace}; open it at ui.perfetto.dev")
