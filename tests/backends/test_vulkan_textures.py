@@ -52,9 +52,9 @@ def test_extents(shape, by_layout, made):
 def test_one_module_serves_every_packed_dimension(monkeypatch):
     used, create = [], pipelines._pipeline
 
-    def note(gpu, shader, code, cache):
+    def note(gpu, shader, code, *rest):
         used[-1][code] = {memory.packed for memory in shader.bindings} - {None}
-        return create(gpu, shader, code, cache)
+        return create(gpu, shader, code, *rest)
 
     monkeypatch.setattr(pipelines, "_pipeline", note)
     for name in PACKED_DIMS:
