@@ -10,6 +10,7 @@ from torch import nn
 
 import texelrt
 from texelrt.pytorch import counts
+from texelrt.runtime import self_check
 
 
 class Scaled(nn.Module):
@@ -160,3 +161,11 @@ def test_a_pretrained_bert():
 
     module = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
     check_both_routes(module, tokens, "last_hidden_state")
+
+
+def test_auto_passes_over_a_refused_device(monkeypatch):
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    monkeypatch.setattr(self_check, "_problem", lambda d, off: d.backend != "gl" and "it is wrong")
+    module, x = nn.Linear(4, 4), torch.randn(2, 4)
+    with pytest.warns(UserWarning, match="is left out"):
+        assert_same(compiled(module, {"strict": True, "self_check": True})(x), module(x))

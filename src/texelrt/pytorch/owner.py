@@ -60,7 +60,7 @@ class Owner:
         backend, wanted = self._wanted
         if backend == "auto" and backends.choose_device(backend, wanted) is backends.HOST:
             raise DeviceError("there is no GPU; `texelrt devices` says why")
-        device = chosen_device(backend, wanted, self.strict)
+        device = chosen_device(backend, wanted, self.strict, self._flags)
         return Placement(device, self._flags, strict=self.strict)
 
     def store_for(self, weights: Sequence[Any]) -> Store:
