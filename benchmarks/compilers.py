@@ -91,7 +91,7 @@ class _Planned(Exception):
 def compile_case(name: str, precision: str, folder: Path) -> Iterator[Record]:
     """A record for each distinct kernel of the plan."""
     from texelrt import InferenceSession
-    from texelrt.backends.vulkan.statistics import statistics
+    from texelrt.backends.vulkan.statistics import spills, statistics
     from texelrt.sizes.size import hint
 
     model, feeds = CASES[name](folder, precision)
@@ -120,7 +120,7 @@ def compile_case(name: str, precision: str, folder: Path) -> Iterator[Record]:
             if key in steps:  # the others spilled, and gave way to these
                 shader, pipeline = steps[key].dispatch.shader, store.compiled[key]
                 figures = statistics(engine._gpu, pipeline.handle)
-                record |= {"spills": pipeline.spills, "figures": figures}
+                record |= {"spills": spills(figures), "figures": figures}
                 if steps[key].kernel.core and hint(steps[key].flops) >= LARGE:
                     record |= _sums(key, shader.workgroup)
                 if name == "product" and steps[key].kernel.core:

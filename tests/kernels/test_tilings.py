@@ -6,6 +6,7 @@ from onnx import helper
 from support.gpu_tools import floats, model_of, open_session, relative_error, shaders_run
 from support.profiles import DEVICES, lowered, simulated
 
+from texelrt.backends.vulkan.statistics import is_too_large
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Probe
 from texelrt.kernels.products import Tiling
@@ -96,3 +97,16 @@ def test_a_kernel_that_spills_gives_way_to_a_leaner_one_which_the_cache_keeps(tm
     count = len(asked)
     assert run()[1] == keys
     assert len(asked) == count
+
+
+@pytest.mark.parametrize(
+    ("figures", "too_large"),
+    [
+        ({"Spill Count": 0, "Instruction Count": 9000}, False),
+        ({"Spill Count": 15}, True),
+        ({"Spilled VGPRs": 0, "Subgroups per SIMD": 3}, False),
+        ({"Spilled VGPRs": 0, "Subgroups per SIMD": 2}, True),
+    ],
+)
+def test_what_a_driver_says_of_a_kernel_that_is_too_large(figures, too_large):
+    assert is_too_large(figures) == too_large

@@ -46,6 +46,7 @@ DEVICES = {
     "tgl": _device(facts.INTEL, "integrated", (8, 32), 512, matrix=(8, 8, 16)),
     "mtl": _device(facts.INTEL, "integrated", (8, 32), 896, matrix=(8, 8, 16)),
     "dg2": _device(facts.INTEL, "discrete", (8, 32), 896, matrix=(8, 8, 16)),
+    # As under Intel's own driver: under Mesa's, its matrices are not used.
     "bmg": _device(facts.INTEL, "discrete", (16, 32), matrix=(8, 16, 16)),
     "polaris10": replace(_amd("discrete", (64, 64), 36, 256), rounds_halves=False),
     "renoir": _amd("integrated", (64, 64), 7, 256),

@@ -23,7 +23,7 @@ from texelrt.kernels.kernel import Capabilities
 
 AMD, APPLE, ARM, BROADCOM = 0x1002, 0x106B, 0x13B5, 0x14E4
 INTEL, NVIDIA, QUALCOMM = 0x8086, 0x10DE, 0x5143
-MESA_AMD, MOLTENVK = 3, 14  # values of VkDriverId
+MESA_AMD, MESA_INTEL, MOLTENVK = 3, 6, 14  # values of VkDriverId
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def _amd(report: Report, facts: Facts) -> Facts:
 def _intel(report: Report, facts: Facts) -> Facts:
     # A thread has 128 registers, each as wide as the narrowest subgroup: 8, or 16 since Xe2. The
     # driver offers matrices on every GPU. Before Xe2 only Arc's cards have the units, and there
-    # loading them costs about as much as they save. [anv] [ggml]
+    # loading them costs about as much as they save. Mesa 25.0 loads a matrix an element at a time,
+    # which leaves no registers for sums. [anv] [ggml]
     least = report.subgroups[0] or 8
     return replace(
         facts,
@@ -112,7 +113,7 @@ def _intel(report: Report, facts: Facts) -> Facts:
         preferred_subgroup=least,
         registers=104,  # the rest hold addresses, and the data of messages
         shared_per_invocation=512,
-        real_matrices=least >= 16,
+        real_matrices=least >= 16 and report.driver != MESA_INTEL,
     )
 
 

@@ -28,7 +28,8 @@ class ShaderContext:
         self.capabilities = capabilities
         self.b = Builder(workgroup)
         self.grid: tuple[Dim, Dim] = (1, 1)
-        self.unrolled_terms = 96  # a reduction is written out up to so many, over all lanes
+        # A reduction is written out up to so many, over all lanes. Their loads all take registers.
+        self.unrolled_terms = 96 if capabilities.registers >= 64 else 16
         self.memories: dict[Tensor | None, Memory] = {}
         self._uniforms: dict[Dim, int] = {}
         self._errors: list[str] = []
@@ -122,7 +123,7 @@ class ShaderContext:
         if same(self.grid[1], 1):
             yield self.hold(self.b.builtin("group_x"), count)
         else:
-            with self.b.when(group < self.size(count)):
+            with self.b.when(group < self.size(count)), self.b.without_leaving():
                 yield self.hold(group, count)
 
     def fail_if(self, condition: Value, message: str) -> None:

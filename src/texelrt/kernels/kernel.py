@@ -115,7 +115,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Probe:
-    """Compiles shaders, and gives the keys of those that spill registers."""
+    """Compiles shaders, and gives the keys of those that spill registers or crowd a core."""
 
     spilling: Callable[[Sequence[Shader]], set[str]] = field(repr=False)
 

@@ -13,6 +13,8 @@ from texelrt.sizes.size import hint, is_multiple, product
 
 _MOST_TERMS = 1024
 _LARGE_WINDOW = 25
+# The results that an invocation may take in a row, and the registers that they need.
+_REGISTERS = {7: 160, 5: 160, 4: 160, 3: 160, 2: 96}
 _BUSY = 512  # invocations for each core
 
 
@@ -32,7 +34,7 @@ def widths(kernel: Kernel, capabilities: Capabilities) -> dict[Var, int] | None:
         return {beside: 2, last: 8 if _is_halves(load, last) else 4}
     if not _slides(load, beside, loop.binds[-1]):
         return None
-    counts = (7, 5, 4, 3, 2) if capabilities.registers > 128 else (2,)
+    counts = [n for n, needs in _REGISTERS.items() if capabilities.registers >= needs]
     most = hint(kernel.size) // (4 * _BUSY * capabilities.parallelism)
     count = next((n for n in counts if n <= most and beside.extent % n == 0), 1)
     return {beside: count, last: 4} if count > 1 or terms >= _LARGE_WINDOW else None

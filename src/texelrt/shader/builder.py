@@ -39,16 +39,29 @@ class Builder:
         self._variables: list[Memory] = []
         self._blocks: list[list[Value]] = [[]]
         self._known: list[dict[tuple[Any, ...], Value]] = [{}]
+        self._floor = 0  # the outermost block that takes new computations
 
     def pure(self, op: str, type: str, args: tuple[Value, ...] = (), data: Any = None) -> Value:
         """A value that is safe to compute anywhere. It goes in the outermost block that it can."""
         depth = max([arg.depth for arg in args], default=0)
         key = (op, type, args, data)
+        if args and depth < self._floor and key not in self._known[depth]:
+            depth = self._floor
         value = self._known[depth].get(key)
         if value is None:
             value = self._known[depth][key] = Value(self, op, type, args, data, depth)
             self._blocks[depth].append(value)
         return value
+
+    @contextmanager
+    def without_leaving(self) -> Iterator[None]:
+        """Nothing is hoisted out of the current block, which must hold the rest of the shader.
+
+        What its last lines need would otherwise keep registers all through its loops.
+        """
+        self._floor = len(self._blocks) - 1
+        yield
+        self._floor = 0
 
     def effect(self, op: str, type: str, args: tuple[Value, ...] = (), data: Any = None) -> Value:
         """An instruction that stays where it is written."""

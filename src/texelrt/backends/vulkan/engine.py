@@ -80,7 +80,7 @@ class VulkanEngine:
 
 def _spilling(store: ShaderStore[Pipeline], shaders: Sequence[Shader]) -> set[str]:
     store.prepare(shaders)
-    return {shader.key for shader in shaders if store.compiled[shader.key].spills}
+    return {shader.key for shader in shaders if store.compiled[shader.key].too_large}
 
 
 def _target(capabilities: Capabilities, limits: Any, options: Options) -> ComputeTarget:

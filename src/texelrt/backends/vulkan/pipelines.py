@@ -12,7 +12,7 @@ from typing import Any
 from texelrt.backends.vulkan.api import NULL, Structs, check, create, ffi, lib, vk
 from texelrt.backends.vulkan.gpu import Buffer, Gpu
 from texelrt.backends.vulkan.images import Image
-from texelrt.backends.vulkan.statistics import spills, statistics
+from texelrt.backends.vulkan.statistics import is_too_large, statistics
 from texelrt.cache import DiskCache, code_digest
 from texelrt.errors import DeviceError
 from texelrt.shader import spirv
@@ -21,7 +21,7 @@ from texelrt.shader.ir import Memory, Shader
 _UNIFORM, _STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 _SAMPLED, _IMAGE = vk.VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE, vk.VK_DESCRIPTOR_TYPE_STORAGE_IMAGE
 _REQUIRE_FULL_SUBGROUPS = 0x2  # the package has no value for this flag
-_HEAD = struct.Struct("<IQ")  # of a cache entry: the length of its SPIR-V, and its spills
+_HEAD = struct.Struct("<I?")  # of a cache entry: the length of its SPIR-V, and `too_large`
 Range = tuple[Buffer, int, int]  # a buffer, an offset and a size
 
 
@@ -31,7 +31,7 @@ class Pipeline:
     layout: Any
     set_layout: Any
     kinds: Sequence[int]  # of its descriptors
-    spills: int = 0  # registers, or bytes of them, where the driver tells
+    too_large: bool = False  # for the registers, where the driver tells
 
     def destroy(self, gpu: Gpu) -> None:
         lib.vkDestroyPipeline(gpu.handle, self.handle, NULL)
@@ -60,9 +60,11 @@ class Compiler:
         with _driver_cache(self._gpu, b"") as made:
             pipeline = _pipeline(self._gpu, shader, code, made, self._flags)
             if self._gpu.physical.reports_spills:
-                pipeline = replace(pipeline, spills=spills(statistics(self._gpu, pipeline.handle)))
+                pipeline = replace(
+                    pipeline, too_large=is_too_large(statistics(self._gpu, pipeline.handle))
+                )
             if self._cache.folder:
-                head = _HEAD.pack(len(code), pipeline.spills)
+                head = _HEAD.pack(len(code), pipeline.too_large)
                 self._cache.put(self._key(shader), head + code + _data(self._gpu, made))
         return pipeline
 
@@ -70,12 +72,12 @@ class Compiler:
         entry = self._cache.get(self._key(shader)) if self._cache.folder else None
         if entry is None:
             return None
-        length, spilled = _HEAD.unpack_from(entry)
+        length, too_large = _HEAD.unpack_from(entry)
         end = _HEAD.size + length
         try:
             with _driver_cache(self._gpu, entry[end:]) as made:
                 pipeline = _pipeline(self._gpu, shader, entry[_HEAD.size : end], made, self._flags)
-                return replace(pipeline, spills=spilled)
+                return replace(pipeline, too_large=too_large)
         except DeviceError:
             return None
 

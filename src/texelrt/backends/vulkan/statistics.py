@@ -10,6 +10,8 @@ from texelrt.backends.vulkan.gpu import Gpu
 
 # The names are each driver's own: Mesa's for AMD, Intel, Apple and the Pi, and then AMD's.
 _SPILLS = ("Spilled VGPRs", "Spill Count", "Spills", "scratchMemUsageInBytes")
+WAVES = "Subgroups per SIMD"  # Mesa's, for AMD
+LEAST_WAVES = 3  # that hide the wait for memory from one another
 
 
 def statistics(gpu: Gpu, pipeline: Any) -> dict[str, int]:
@@ -27,3 +29,8 @@ def statistics(gpu: Gpu, pipeline: Any) -> dict[str, int]:
 
 def spills(figures: Mapping[str, int]) -> int:
     return sum(max(0, figures.get(name, 0)) for name in _SPILLS)
+
+
+def is_too_large(figures: Mapping[str, int]) -> bool:
+    """Whether a kernel that asks for fewer registers is likely to be faster."""
+    return spills(figures) > 0 or figures.get(WAVES, LEAST_WAVES) < LEAST_WAVES
