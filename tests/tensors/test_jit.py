@@ -25,10 +25,11 @@ def counted(function):
     return counting
 
 
-def test_sixty_ops_are_one_dispatch_for_any_shape(config):
+@pytest.mark.parametrize("name", ["abs", "tanh"])
+def test_sixty_ops_are_one_dispatch_for_any_shape(config, name):
     def chain(x, y):
         for _ in range(20):
-            x = abs(x * 0.75) - y
+            x = getattr(x.__array_namespace__(), name)(x * 0.75) - y
         return x
 
     function = counted(chain)

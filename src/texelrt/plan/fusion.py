@@ -28,8 +28,9 @@ from texelrt.sizes.size import Size, exact_quotient, hint, product, same
 
 _CHEAP = 16  # operations that are quicker to repeat than to store and load
 _LEAST_PICKED = 64  # elements for each index, over which checking it again costs little
-_MOST_NODES = 600
-_MOST_DEPTH = 160
+_MOST_NODES = 600  # beside a core or a loop, whose schedules emit them for many lanes
+_MOST_PLAIN_NODES = 2000
+_MOST_DEPTH = 256  # each level takes two of Python's frames
 _MOST_ATOMS = 200  # in a load's indices, which can double with each reshape that does not cancel
 _MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a software driver allows
 
@@ -233,9 +234,11 @@ class Fuser:
     def _has_room(self, use: Use, tensor: Tensor, sources: list[Tensor], cost: Cost) -> bool:
         draft = use.draft
         bindings = len(draft.reads - {tensor} | set(sources)) + 1 + (draft.checks or cost.checks)
+        is_plain = isinstance(tensor.source, Map) and not (draft.core or cost.loops or use.loops)
+        most = _MOST_PLAIN_NODES if is_plain and draft.rows is None else _MOST_NODES
         return (
             bindings <= self.target.capabilities.bindings
-            and draft.nodes + cost.nodes <= _MOST_NODES
+            and draft.nodes + cost.nodes <= most
             and use.depth + cost.depth <= _MOST_DEPTH
             and sum(1 for index in use.load.indices for _ in index.leaves()) <= _MOST_ATOMS
         )
