@@ -212,3 +212,13 @@ def test_the_host_back_end_runs_it_too():
     assert_close(
         texelrt.jit(function, backend="host")(floats(5, 4), 2).numpy(), function(floats(5, 4), 2)
     )
+
+
+def test_a_long_chain_with_shortcuts_stays_within_pythons_stack():
+    def chain(x):
+        for _ in range(100):
+            x = x.__array_namespace__().tanh(x) + x
+        return x
+
+    x = floats(4, 64)
+    assert_close(jit(chain, backend="vulkan", strict=True)(x).numpy(), chain(x))

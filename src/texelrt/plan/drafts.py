@@ -111,10 +111,10 @@ class Use:
 
     def uses_in(self, root: Expr) -> Iterator[Use]:
         """The loads in an expression that stands where this use does."""
-        seen = set()
-        waiting = [(root, self.loops, self.masked, self.depth)]
+        seen, depths = set(), _depths_below(root)
+        waiting = [(root, self.loops, self.masked)]
         while waiting:
-            expr, loops, masked, depth = waiting.pop()
+            expr, loops, masked = waiting.pop()
             if (expr, loops, masked) in seen:
                 continue
             seen.add((expr, loops, masked))
@@ -127,11 +127,20 @@ class Use:
                     space=(*self.space, *extra),
                     loops=loops,
                     masked=masked,
-                    depth=depth,
+                    depth=self.depth + depths[expr],
                 )
             for at, child in enumerate(children(expr)):
                 hidden = (expr.op == "masked" and at == 1) or expr.op == "fold"
-                waiting.append((child, loops.union(expr.binds), masked or hidden, depth + 1))
+                waiting.append((child, loops.union(expr.binds), masked or hidden))
+
+
+def _depths_below(root: Expr) -> dict[Expr, int]:
+    """By the longest path to each node, which a recursive walk may be the first to take."""
+    depths = {root: 0}
+    for expr in reversed(nodes([root])):
+        for child in children(expr):
+            depths[child] = max(depths.get(child, 0), depths[expr] + 1)
+    return depths
 
 
 def as_columns(value: Expr, columns: Sequence[Var]) -> Expr | None:

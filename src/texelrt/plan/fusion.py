@@ -30,7 +30,7 @@ _CHEAP = 16  # operations that are quicker to repeat than to store and load
 _LEAST_PICKED = 64  # elements for each index, over which checking it again costs little
 _MOST_NODES = 600  # beside a core or a loop, whose schedules emit them for many lanes
 _MOST_PLAIN_NODES = 2000
-_MOST_DEPTH = 256  # each level takes two of Python's frames
+_MOST_DEPTH = 320  # a level takes two or three of Python's 1,000 frames
 _MOST_ATOMS = 200  # in a load's indices, which can double with each reshape that does not cancel
 _MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a software driver allows
 
@@ -54,7 +54,7 @@ class Fuser:
         self.overwritten = overwritten(tensors, updates)
         self.updates = updates
         self.started: dict[Tensor, int] = {}  # the place of each result's draft, from the last
-        self.uses: dict[Tensor, dict[Use, None]] = {tensor: {} for tensor in outputs}
+        self.uses: dict[Tensor, dict[Use, Use]] = {tensor: {} for tensor in outputs}
         self.waiting = sorted((-tensor.serial, 0, tensor) for tensor in self.uses)
         self.arrivals = itertools.count(1)  # orders tensors that planning put in one place
         self.drafts: list[Draft] = []
@@ -64,7 +64,7 @@ class Fuser:
         """The kernels in order, with their layouts still open."""
         while self.waiting:
             *_, tensor = heapq.heappop(self.waiting)
-            uses = list(self.uses.pop(tensor))
+            uses = list(self.uses.pop(tensor).values())
             self.settled.update((use.draft, use.load) for use in uses)
             self._place(tensor, uses)
         return [draft.finish() for draft in reversed(self.drafts)]
@@ -79,7 +79,8 @@ class Fuser:
             if tensor not in self.uses:
                 self.uses[tensor] = {}
                 heapq.heappush(self.waiting, (-tensor.serial, next(self.arrivals), tensor))
-            self.uses[tensor][use] = None
+            same_use = self.uses[tensor].get(use, use)
+            self.uses[tensor][use] = use if use.depth > same_use.depth else same_use
 
     def _place(self, tensor: Tensor, uses: list[Use]) -> None:
         if isinstance(tensor.source, Known) and tensor.source.definition:
