@@ -104,8 +104,10 @@ from texelrt.tensors.arrays.manipulation import (
     broadcast_shapes,
     broadcast_to,
     concat,
+    diagonal,
     expand_dims,
     flip,
+    hstack,
     matrix_transpose,
     moveaxis,
     pad,
@@ -120,8 +122,9 @@ from texelrt.tensors.arrays.manipulation import (
     swapaxes,
     tile,
     unstack,
+    vstack,
 )
-from texelrt.tensors.arrays.products import dot, einsum, matmul, outer, tensordot, vecdot
+from texelrt.tensors.arrays.products import dot, einsum, matmul, outer, tensordot, trace, vecdot
 from texelrt.tensors.arrays.reductions import (
     all,
     allclose,

@@ -23,6 +23,7 @@ TOP = """
 """
 TENSOR = """
     T all any argmax argmin argsort astype clip copy cumprod cumsum device dot dtype flatten
+    diagonal trace
     item itemsize mT max mean min nbytes ndim nonzero numpy prod ravel repeat reshape round
     shape size squeeze std sum swapaxes take to_device tolist transpose var
 """
@@ -42,7 +43,7 @@ NUMPY = """
     round searchsorted sign signbit sin sinh sort split sqrt square squeeze stack std subtract
     sum swapaxes take take_along_axis tan tanh tensordot tile transpose tril triu trunc uint16
     uint32 uint64 uint8 unique unique_all unique_counts unique_inverse unique_values unstack var
-    vecdot where zeros zeros_like
+    vecdot where zeros zeros_like diagonal hstack trace vstack
 """
 FLAGS = """
     print_shader shape_uniforms cpu_forward cache_dir storage packed_dim pack max_texture_size

@@ -311,3 +311,23 @@ def test_dlpack_goes_both_ways(vulkan):
 def test_a_wrong_call_names_the_cause(vulkan, call, cause):
     with pytest.raises(InputError, match=cause):
         call(Tensor(floats(2, 3)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_diagonals_and_stacks(backend):
+    def compute(x, module):
+        return (
+            x.diagonal(),
+            x.diagonal(2, 2, 1),
+            x.diagonal(-1, 1, 2),
+            x.trace(1, 0, 2),
+            module.diagonal(x, 9),
+            module.hstack([x, x]),
+            module.hstack([x[0, 0], x[0, 0, 0]]),
+            module.vstack([x[0], x[1, 0]]),
+        )
+
+    with texelrt.jit(lambda x: compute(x, xp), backend=backend, strict=True) as fast:
+        for x in (floats(3, 4, 5), floats(4, 6, 2)):
+            for got, want in zip(fast.numpy(x), compute(x, np), strict=True):
+                assert_close(got, want)

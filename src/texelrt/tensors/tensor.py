@@ -197,6 +197,7 @@ class Tensor(Held):
     all, any = _method(reductions.all), _method(reductions.any)
     argmax, argmin = _method(reductions.argmax), _method(reductions.argmin)
     cumsum, cumprod = _method(reductions.cumulative_sum), _method(reductions.cumulative_prod)
+    diagonal, trace = _method(manipulation.diagonal), _method(products.trace)
     argsort = _method(sorting.argsort)
 
     # Operators

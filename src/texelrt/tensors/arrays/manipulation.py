@@ -129,6 +129,29 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
     return concat([expand_dims(operand(x, dtype), axis) for x in arrays], axis)
 
 
+def hstack(arrays: Sequence[Any]) -> Tensor:
+    parts = [_of_rank_at_least(x, 1) for x in arrays]
+    return concat(parts, int(any(part.ndim > 1 for part in parts)))
+
+
+def vstack(arrays: Sequence[Any]) -> Tensor:
+    return concat([_of_rank_at_least(x, 2) for x in arrays])
+
+
+def _of_rank_at_least(x: Any, rank: int) -> Tensor:
+    x = tensor(x)
+    return expand_dims(x, tuple(range(rank - x.ndim))) if x.ndim < rank else x
+
+
+def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    x = moveaxis(x, (axis1, axis2), (-2, -1))
+    x = x[..., offset:] if offset >= 0 else x[..., -offset:, :]
+    *outer, rows, columns = x.shape
+    length = min(rows, columns)
+    square = reshape(x[..., :length, :length], [*outer, length * length])
+    return square[..., :: length + 1]
+
+
 def narrow(x: Any, axis: int, start: Any, stop: Any = END) -> Tensor:
     return op("Slice", x, ints([start]), ints([stop]), ints([axis]))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from texelrt.errors import InputError
 from texelrt.tensors.arrays.elementwise import multiply
-from texelrt.tensors.arrays.manipulation import moveaxis, permute_dims, ravel, reshape
+from texelrt.tensors.arrays.manipulation import diagonal, moveaxis, permute_dims, ravel, reshape
 from texelrt.tensors.arrays.operands import apply, axes_of, common_type, operand
 from texelrt.tensors.arrays.reductions import sum
 from texelrt.tensors.integers import is_integer
@@ -52,6 +52,10 @@ def dot(a: Any, b: Any) -> Tensor:
 
 def outer(a: Any, b: Any) -> Tensor:
     return ravel(a)[:, None] * ravel(b)
+
+
+def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return sum(diagonal(x, offset, axis1, axis2), -1)
 
 
 def einsum(subscripts: str, *operands: Any) -> Tensor:
