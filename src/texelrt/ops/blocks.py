@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from texelrt.errors import ModelError
-from texelrt.ops.quantization import UINT8, decoding
+from texelrt.ops.quantization import decoding
 from texelrt.ops.table import Call, op
 from texelrt.primitives import expr as ex
 from texelrt.primitives.compose import show
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Tensor, constant, tensor
-from texelrt.primitives.types import FLOAT32, Array
+from texelrt.primitives.types import FLOAT32, UINT8, Array
 from texelrt.sizes.index import Index, IndexLike
 
 _EVERY_BYTE = 0x01010101

@@ -107,10 +107,9 @@ def scalar(x: Tensor, what: str) -> Expr:
     return single(x, what)[[0] * x.rank]
 
 
-def check_rank(x: Tensor, what: str, least: int, exactly: bool = False) -> None:
-    if x.rank < least or (exactly and x.rank > least):
-        wanted = least if exactly else f"{least} or more"
-        raise InputError(f"{what} must have rank {wanted}, not the shape {show(x.shape)}")
+def check_rank(x: Tensor, what: str, least: int) -> None:
+    if x.rank < least:
+        raise InputError(f"{what} must have rank {least} or more, not the shape {show(x.shape)}")
 
 
 def of_rank(x: Tensor, name: str, *ranks: int) -> Tensor:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from texelrt.errors import InputError, ModelError
 from texelrt.ops.checks import (
-    check_rank,
     check_shape,
+    of_rank,
     one_of,
 )
 from texelrt.ops.convolution import add_bias
@@ -87,8 +87,8 @@ def _samples(call: Call, x: Tensor, w: Tensor, offsets: Tensor, mask: Tensor | N
 def causal_conv(
     call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None, past: Tensor | None = None
 ) -> list[Tensor]:
-    check_rank(x, "the input", 3, exactly=True)
-    check_rank(w, "the weight", 3, exactly=True)
+    of_rank(x, "the input", 3)
+    of_rank(w, "the weight", 3)
     (batch, channels, length), taps = x.shape, w.shape[2]
     dilation = call.attribute("dilation", 1)
     if dilation < 1 or taps < 1:

@@ -6,8 +6,8 @@ import math
 
 from texelrt.errors import InputError, UnsupportedError
 from texelrt.ops.checks import (
-    check_rank,
     check_shape,
+    of_rank,
     single,
 )
 from texelrt.ops.table import Call, op
@@ -151,7 +151,7 @@ def stft(
     frame_length: Tensor | None = None,
 ) -> Tensor:
     x = compose.reshape(x, (*x.shape, 1)) if x.rank == 2 else x  # as PyTorch exports it
-    check_rank(x, "the signal", 3, exactly=True)
+    of_rank(x, "the signal", 3)
     _check_signal(x)
     step, length = _size(call, frame_step, "frame_step"), window.size if window else x.shape[1]
     length = length if frame_length is None else _size(call, frame_length, "frame_length")

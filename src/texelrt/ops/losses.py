@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from texelrt.errors import InputError
-from texelrt.ops.checks import check_rank, choice
+from texelrt.ops.checks import check_rank, one_of
 from texelrt.ops.norms import log_softmax
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
@@ -21,7 +21,7 @@ from texelrt.sizes.index import Index
 @op("NegativeLogLikelihoodLoss", word="loss")
 def likelihood_loss(call: Call, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
     check_rank(x, "the input", 2)
-    reduction = choice(call, "reduction", "mean", {name: name for name in ("none", "sum", "mean")})
+    reduction = one_of(call, "reduction", "mean", "none", "sum")
     classes, ignored = x.shape[1], call.attribute("ignore_index", None)
     if labels.shape != (x.shape[0], *x.shape[2:]):
         raise InputError(f"the labels, {show(labels.shape)}, do not suit {show(x.shape)}")

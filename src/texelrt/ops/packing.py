@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from texelrt.errors import InputError, ModelError
 from texelrt.ops.checks import result_dtype, single
 from texelrt.ops.table import Call, op
@@ -13,11 +11,9 @@ from texelrt.primitives import types
 from texelrt.primitives.compose import axis_of, padded, replaced, resized
 from texelrt.primitives.expr import Expr, select
 from texelrt.primitives.tensor import Tensor, constant, tensor
-from texelrt.primitives.types import NUMPY, DType
+from texelrt.primitives.types import NUMPY, UINT8, DType
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div, hint
-
-_UINT8: DType = np.dtype(np.uint8)
 
 
 def _format(call: Call) -> tuple[int, Tensor, int]:
@@ -54,8 +50,8 @@ def _regrouped(x: Tensor, axis: int, old: int, new: int, count: Dim, dtype: DTyp
 @op("Pack")
 def pack(call: Call, x: Tensor) -> Tensor:
     axis, (_, worths, width) = axis_of(call.attribute("axis", -1), x.rank), _format(call)
-    dtype, digits = result_dtype(call, "output_type", _UINT8), worths.shape[0]
-    if dtype not in (_UINT8, NUMPY["u32"]):
+    dtype, digits = result_dtype(call, "output_type", UINT8), worths.shape[0]
+    if dtype not in (UINT8, NUMPY["u32"]):
         raise ModelError(f"it packs into uint8 or uint32, not {dtype}")
 
     def group(*at: Index) -> Expr:
@@ -83,4 +79,4 @@ def unpack(call: Call, x: Tensor, size: Tensor) -> Tensor:
         rest = groups[replaced(at, axis, at[axis] // digits)] / worths[at[axis] % digits]
         return (rest - rest / radix * radix).cast("u32")
 
-    return tensor(resized(x.shape, axis, codes), _UINT8, element)
+    return tensor(resized(x.shape, axis, codes), UINT8, element)

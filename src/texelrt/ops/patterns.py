@@ -9,7 +9,7 @@ import numpy as np
 
 from texelrt.errors import InputError
 from texelrt.ops.casts import cast, converted
-from texelrt.ops.checks import check_rank, choice, result_dtype, scalar, single
+from texelrt.ops.checks import check_rank, choice, of_rank, result_dtype, scalar, single
 from texelrt.ops.table import Call, op
 from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
@@ -52,7 +52,7 @@ def _steps(first: float, last: float, stride: float) -> int:
 
 @op("EyeLike")
 def eye_like(call: Call, x: Tensor) -> Tensor:
-    check_rank(x, "the input", 2, exactly=True)
+    of_rank(x, "the input", 2)
     dtype, k = result_dtype(call, "dtype", x.dtype), ex.const(call.attribute("k", 0), "i64")
     return tensor(x.shape, dtype, lambda row, column: converted(k.eq(column - row), dtype))
 

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from texelrt.errors import ModelError, UnsupportedError
 from texelrt.limits import MAX_ELEMENTS
-from texelrt.ops.checks import (
-    check_rank,
-)
+from texelrt.ops.checks import check_rank
 from texelrt.ops.table import Call, op
 from texelrt.ops.windows import Window, read_window
 from texelrt.primitives import compose

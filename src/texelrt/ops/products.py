@@ -5,8 +5,8 @@ from __future__ import annotations
 from texelrt.errors import InputError
 from texelrt.ops.checks import (
     check_broadcasts,
-    check_rank,
     check_shape,
+    of_rank,
 )
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
@@ -47,8 +47,8 @@ def _scaled(value: Expr, factor: float) -> Expr:
 def grouped_matmul(
     call: Call, x: Tensor, w: Tensor, groups: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    check_rank(w, "the weights", 3, exactly=True)
-    check_rank(groups, "group_indices", 2, exactly=True)
+    of_rank(w, "the weights", 3)
+    of_rank(groups, "group_indices", 2)
     w = compose.transpose(w, [0, 2, 1]) if call.attribute("transB", 0) else w
     count, depth, width = w.shape
     check_shape(x, [groups.shape[0], depth], "the input")

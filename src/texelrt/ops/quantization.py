@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from texelrt.errors import InputError, ModelError
@@ -18,12 +17,11 @@ from texelrt.primitives import functions as fn
 from texelrt.primitives.compose import axis_of, elementwise, show
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Map, Tensor, constant, tensor
-from texelrt.primitives.types import FLOAT32, DType
+from texelrt.primitives.types import FLOAT32, UINT8, DType
 from texelrt.primitives.walk import reads
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div, hint
 
-UINT8: DType = np.dtype(np.uint8)
 _FEW = 4096  # decoding so few weights beforehand costs no memory to speak of
 
 

@@ -15,7 +15,6 @@ from texelrt.ops.casts import cast
 from texelrt.ops.convolution import add_bias, convolve
 from texelrt.ops.microsoft import DOMAIN, plus
 from texelrt.ops.quantization import (
-    UINT8,
     along,
     decoding,
     dequantized,
@@ -32,7 +31,7 @@ from texelrt.primitives import compose, types
 from texelrt.primitives.compose import agree, checked_index, elementwise, in_order, show
 from texelrt.primitives.expr import Expr, apply
 from texelrt.primitives.tensor import Tensor, constant, tensor
-from texelrt.primitives.types import FLOAT32, INT32
+from texelrt.primitives.types import FLOAT32, INT32, UINT8
 from texelrt.sizes.size import ceil_div, product
 
 _EXACT = 2**24  # float32 holds every integer up to here

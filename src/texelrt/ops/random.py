@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from texelrt.errors import InputError, ModelError, UnsupportedError
 from texelrt.ops.casts import cast
-from texelrt.ops.checks import check_rank, result_dtype, single
+from texelrt.ops.checks import of_rank, result_dtype, single
 from texelrt.ops.reductions import position_of
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose, trigonometry, types
@@ -83,7 +83,7 @@ def bernoulli(call: Call, chances: Tensor) -> Tensor:
 @op("Multinomial")
 def multinomial(call: Call, logits: Tensor) -> Tensor:
     """The largest logit after adding Gumbel noise is a sample of their softmax."""
-    check_rank(logits, "the input", 2, exactly=True)
+    of_rank(logits, "the input", 2)
     (batch, classes), samples = logits.shape, call.attribute("sample_size", 1)
     noise = _drawn(call, [batch, samples, classes], lambda u, _: -fn.log(-fn.log(u)))
     scores = tensor(noise.shape, FLOAT32, lambda n, s, c: logits[n, c] + noise[n, s, c])

@@ -15,8 +15,8 @@ from texelrt.errors import InputError
 from texelrt.graph.model import Graph, Node, Port
 from texelrt.ops import cells
 from texelrt.ops.checks import (
-    check_rank,
     check_shape,
+    of_rank,
     one_of,
 )
 from texelrt.ops.control import LOOPS, Repeats
@@ -78,7 +78,7 @@ def _checked(call: Call, inputs: Sequence[Tensor]) -> _Inputs:
         ("initial_c", given.cell),
     ):
         if x is not None:
-            check_rank(x, name, 3, exactly=True)
+            of_rank(x, name, 3)
     if call.attribute("layout", 0):
         given = given._replace(
             x=_swapped(given.x),

@@ -8,6 +8,7 @@ from texelrt.errors import InputError, ModelError
 from texelrt.ops.checks import (
     check_rank,
     check_shape,
+    of_rank,
     one_of,
 )
 from texelrt.ops.interpolation import Tap, blend, cubic_taps, linear_taps, narrowed
@@ -101,8 +102,8 @@ def _image_number(value: Expr, count: Dim) -> Expr:
 
 @op("RoiAlign", word="roi_align")
 def roi_align(call: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
-    check_rank(x, "the input", 4, exactly=True)
-    check_rank(images, "batch_indices", 1, exactly=True)
+    of_rank(x, "the input", 4)
+    of_rank(images, "batch_indices", 1)
     check_shape(rois, [images.shape[0], 4], "rois")
     bins = call.attribute("output_height", 1), call.attribute("output_width", 1)
     if min(bins) < 1 or not 0 <= call.attribute("sampling_ratio", 0) <= _MOST_SAMPLES:
@@ -171,8 +172,8 @@ def _samples(call: Call, length: Expr, bins: int) -> Expr:
 
 @op("MaxRoiPool", word="pool_roi")
 def max_roi_pool(call: Call, x: Tensor, rois: Tensor) -> Tensor:
-    check_rank(x, "the input", 4, exactly=True)
-    check_rank(rois, "rois", 2, exactly=True)
+    of_rank(x, "the input", 4)
+    of_rank(rois, "rois", 2)
     check_shape(rois, [rois.shape[0], 5], "rois")
     bins = call.attribute("pooled_shape")
     if len(bins) != 2 or min(bins) < 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from texelrt.errors import InputError, ModelError
-from texelrt.ops.checks import check_rank, choice, distinct_axes, scalar
+from texelrt.ops.checks import check_rank, choice, distinct_axes, of_rank, scalar
 from texelrt.ops.table import Call, op
 from texelrt.primitives import compose
 from texelrt.primitives import expr as ex
@@ -173,7 +173,7 @@ def tile(call: Call, x: Tensor, repeats: Tensor) -> Tensor:
 
 def _blocks(call: Call, x: Tensor) -> tuple[int, bool]:
     """The side of a block, and whether the place in it is the outer part of the channel."""
-    check_rank(x, "the input", 4, exactly=True)
+    of_rank(x, "the input", 4)
     side = call.attribute("blocksize")
     if side < 1:
         raise ModelError(f"blocksize is {side}, but must be positive")
@@ -213,7 +213,7 @@ def space_to_depth(call: Call, x: Tensor) -> Tensor:
 @op("ReverseSequence")
 def reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
     check_rank(x, "the input", 2)
-    check_rank(lengths, "the lengths", 1, exactly=True)
+    of_rank(lengths, "the lengths", 1)
     time = choice(call, "time_axis", 0, {0: 0, 1: 1})
     batch = choice(call, "batch_axis", 1, {1 - time: 1 - time})
     compose.agree(x.shape[batch], lengths.shape[0], "the batch and the number of lengths")

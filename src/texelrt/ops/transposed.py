@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from texelrt.errors import InputError
 from texelrt.limits import MAX_ELEMENTS
 from texelrt.ops.checks import (
-    check_rank,
     check_shape,
+    of_rank,
 )
 from texelrt.ops.convolution import add_bias
 from texelrt.ops.table import Call, op
@@ -147,7 +147,7 @@ def _by_phase(x: Tensor, w: Tensor, groups: int, axes: list[_Spread]) -> Tensor:
 
 @op("Col2Im")
 def col2im(call: Call, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
-    check_rank(x, "the input", 3, exactly=True)
+    of_rank(x, "the input", 3)
     image, kernel = call.dims(image_shape), call.ints(block_shape)
     window = read_window(call, image, kernel)
     area = product(kernel)

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from texelrt.errors import InputError, ModelError
 from texelrt.limits import MAX_ELEMENTS
-from texelrt.ops.checks import (
-    one_of,
-)
+from texelrt.ops.checks import one_of
 from texelrt.ops.table import Call
 from texelrt.primitives import compose
 from texelrt.primitives.compose import show

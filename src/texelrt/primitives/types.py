@@ -14,6 +14,7 @@ DType: TypeAlias = np.dtype[Any]
 Type: TypeAlias = Literal["bool", "i32", "u32", "i64", "u64", "f32"]
 
 BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
