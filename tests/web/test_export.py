@@ -53,7 +53,7 @@ def test_the_command_needs_no_device(tmp_path, monkeypatch, capsys):
 def test_the_player_is_small_and_stands_alone():
     player = export.player()
     assert len(gzip.compress(player.encode())) < 25_000
-    assert "import " not in player and f"const VERSION = {export.VERSION};" in player
+    assert "import " not in player and f"const VERSIONS = [1, {export.VERSION}];" in player
 
 
 def test_halves_and_quantized_weights_stay_narrow(tmp_path):

@@ -223,11 +223,11 @@ def test_files_are_checked_and_then_kept_by_their_content(site):
 def test_another_version_of_the_format_is_refused(site):
     path = site.export(LOOK_UP, {"n": 2}, backends=["webgl"]) / "model.json"
     text = path.read_text()
-    assert json.loads(text)["version"] == 1
+    assert json.loads(text)["version"] == 2
     for content, message in [
         (
-            json.dumps(json.loads(text) | {"version": 2}),
-            "format version 2, and this player reads 1",
+            json.dumps(json.loads(text) | {"version": 3}),
+            "format version 3, and this player reads 1 and 2",
         ),
         (text[:-9], "cut off"),
     ]:
@@ -251,3 +251,22 @@ def test_progress_and_printed_shaders(site):
     shader, hint = site.browser.console
     assert shader.startswith("// ==== gather") and "@compute" in shader
     assert hint.startswith('printShader: no key holds "conv"')
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+def test_webgl_sums_a_long_product_in_four_targets_at_any_shape(site, precision):
+    model = parse(
+        """g (float[n, 50, 9, 53] x) => (float[n, 70, 9, 33] y) {
+            c = Conv <pads = [1, 1, 1, 1]> (x, filter)
+            r = Relu (c)
+            y = MatMul (r, matrix)
+        }""",
+        filter=floats(70, 50, 3, 3) / 20,
+        matrix=floats(53, 33) / 8,
+    )
+    site.open(model, "webgl", {"n": (1, 3)}, precision=precision)
+    assert sum("planes" in key for key in site.browser.call("() => Object.keys(model.shaders)")) > 1
+    for count in (2, 3, 1):
+        compare(
+            site, model, {"x": floats(count, 50, 9, 53)}, atol={"f32": 1e-4}.get(precision, 2e-2)
+        )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from texelrt.kernels import grids, loops
+from texelrt.kernels import grids, loops, planes
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter
 from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, axes_in_memory
@@ -24,8 +24,11 @@ from texelrt.sizes.size import hint, product, same
 class FragmentTarget:
     cooperates = False
 
-    def __init__(self, capabilities: Capabilities, pack: bool, edges: grids.Edges) -> None:
+    def __init__(
+        self, capabilities: Capabilities, pack: bool, edges: grids.Edges, four_targets: bool = False
+    ) -> None:
         self.capabilities, self.pack, self.edges = capabilities, pack, edges
+        self.four_targets = four_targets  # whether a pass may draw into so many textures
 
     def has_schedule(self, tensor: Tensor, source: Contraction | Attention) -> bool:
         return False
@@ -52,10 +55,31 @@ class FragmentTarget:
         tensor.storage = Texels(dtype, axes, packed, rows)
 
     def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
+        has_room = len(kernel.reads) + len(planes.CORNERS) < self.capabilities.bindings
+        if self.four_targets and has_room and (found := planes.Planes.of(kernel, self.edges)):
+            sums = self._planes_pass(kernel, found).finish(f"{words}_planes")
+            return [sums, self._pass(found.epilogue, words, None)]
         kernel = replace(kernel, value=loops.in_fours(kernel.value))
         messages = dict.fromkeys(e.data for e in nodes([kernel.value]) if e.op == "require")
         checks = [self._pass(kernel, f"{words}_check", message) for message in messages]
         return [*checks, self._pass(kernel, words, None)]
+
+    def _planes_pass(self, kernel: Kernel, found: planes.Planes) -> ShaderContext:
+        context, first = _Pass(self.capabilities, None), found.tensors[0]
+        context.grid = first.storage.grid(first.shape)
+        context.unrolled_terms *= 2
+        for plane in found.tensors:
+            context.texture(plane, writable=True)
+        (*outer, down, across), exists = _own_texel(context, first)
+        with context.b.when(exists):
+            blocks = [(*outer, down * 2 + i, across * 2 + j) for i, j in planes.CORNERS]
+            texels = [_texel_emitter(context, kernel, block, may_lack=True) for block in blocks]
+            lanes = [lane for texel in texels for lane in texel.lanes]
+            masks = [mask for texel in texels for mask in texel.masks]
+            sums = Emitter(context, lanes, masks)(loops.in_fours(found.total))
+            for at, plane in enumerate(found.tensors):
+                plane.storage.store(context, plane, (), sums[4 * at : 4 * at + 4])
+        return context
 
     def _pass(self, kernel: Kernel, words: str, message: str | None) -> Dispatch:
         """With a message, a pass that draws only the texels where that `require` fails."""
@@ -109,15 +133,21 @@ def _own_texel(context: ShaderContext, out: Tensor) -> tuple[tuple[Index, ...], 
     return unflatten(y * width + x, texels), context.below(y * width + x, product(texels))
 
 
-def _texel_emitter(context: ShaderContext, kernel: Kernel, block: tuple[Index, ...]) -> Emitter:
-    """A lane for each element of the texel. Those past an odd edge are masked."""
+def _texel_emitter(
+    context: ShaderContext, kernel: Kernel, block: tuple[Index, ...], may_lack: bool = False
+) -> Emitter:
+    """A lane for each element of the texel. Those past an odd edge are masked.
+
+    With `may_lack`, the whole texel may lie past an edge.
+    """
     storage, always = kernel.out.storage, context.b.const(True, "bool")
     choices = []
     for place, (axis, at) in enumerate(zip(storage.axes, block, strict=True)):
         choices.append([(at, always)])
         if storage.packed and place >= len(block) - 2:
             second = context.below(at * 2 + 1, kernel.out.shape[axis])
-            choices[-1] = [(at * 2, always), (at * 2 + 1, second)]
+            first = context.below(at * 2, kernel.out.shape[axis]) if may_lack else always
+            choices[-1] = [(at * 2, first), (at * 2 + 1, second)]
     lanes, masks = [], []
     for choice in itertools.product(*choices):
         at_axis = {axis: index for axis, (index, _) in zip(storage.axes, choice, strict=True)}

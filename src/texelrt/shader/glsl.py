@@ -44,9 +44,10 @@ def fragment_source(shader: Shader, es: bool = True) -> str:
     lines += ["precision highp float;", "precision highp int;", f"uniform int {_ZERO};"]
     if shader.uniforms:
         lines.append(f"uniform ivec4 {UNIFORMS}[{-(-shader.uniforms // 4)}];")
-    for memory in shader.bindings:
+    for at, memory in enumerate(shader.bindings):  # the targets come first
         prefix = _PREFIXES[memory.type]
-        kind = f"out highp {prefix}vec4" if memory.writable else f"uniform highp {prefix}sampler2D"
+        target = f"layout(location = {at}) out highp {prefix}vec4"
+        kind = target if memory.writable else f"uniform highp {prefix}sampler2D"
         lines.append(f"{kind} {memory.name};")
     lines += [_DIVIDE] * (("div", "i32") in ops)
     lines.append("void main() {")

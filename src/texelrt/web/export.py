@@ -27,7 +27,7 @@ from texelrt.web.planning import Planner
 from texelrt.web.ranges import Ranges, Span
 from texelrt.web.writing import Json, PlanWriter
 
-VERSION = 1  # of the format. The player's `VERSION` is the same.
+VERSION = 2  # of the format. It is the last of the player's `VERSIONS`.
 BACKENDS = ("webgpu", "webgl")
 _WEBGL_EDGE = 2048  # of a texture: all that WebGL 2 promises
 # A visitor waits for each shader to compile, and a laptop's GPU takes only about a millisecond over
@@ -105,7 +105,7 @@ def _target(backend: str, flags: flag_table.Flags) -> Target:
     longest = flags.max_texture_size or _WEBGL_EDGE
     least = Capabilities(bindings=17, binding_bytes=2**29, binding_elements=longest**2)
     edges = Edges(longest, flags.max_size_for_narrow_texture or longest // 2)
-    return FragmentTarget(least.without(flags.disable), flags.pack, edges)
+    return FragmentTarget(least.without(flags.disable), flags.pack, edges, four_targets=True)
 
 
 def _needs(target: Target) -> Json:

@@ -1,8 +1,8 @@
 /** @import { DataFile, Manifest } from "./format.js" */
 import { fault, messageOf } from "./errors.js";
 
-/** Of the folder's format. */
-const VERSION = 1;
+/** Of the folder's format. The second added WebGL passes with several targets. */
+const VERSIONS = [1, 2];
 const CACHE = "texelrt";
 
 /**
@@ -29,8 +29,8 @@ export async function fetchManifest(url) {
   if (manifest?.format !== "texelrt-web") {
     throw fault("ModelError", `${url} is not the model.json of an export, or is cut off`);
   }
-  if (manifest.version !== VERSION) {
-    const versions = `has format version ${manifest.version}, and this player reads ${VERSION}`;
+  if (!VERSIONS.includes(manifest.version)) {
+    const versions = `has format version ${manifest.version}, and this player reads ${VERSIONS.join(" and ")}`;
     throw fault("ModelError", `${url} ${versions}; use the texelrt.js in its folder`);
   }
   return manifest;

@@ -18,6 +18,8 @@ const FORMATS = /** @type {const} */ ({
   16: ["RGBA32UI", "RGBA_INTEGER", "UNSIGNED_INT"],
 });
 
+/** @typedef {{ program: WebGLProgram, sizes: WebGLUniformLocation | null, targets: number }} Linked */
+
 /** A tensor lies in its lower left corner, so one texture serves every shape that fits. */
 class Texture {
   #gl;
@@ -79,12 +81,14 @@ export class WebGl {
   #gl;
   #weights;
   #vertex;
-  /** @type {Map<string, { program: WebGLProgram, sizes: WebGLUniformLocation | null }>} */
+  /** @type {Map<string, Linked>} */
   #programs = new Map();
   /** @type {Set<Texture>} */
   #owned = new Set();
   /** @type {{ sizes: number[], places: Texture[] } | null} */
   #bound = null;
+  /** @type {Map<Step, WebGLFramebuffer>} For the steps with several targets, at this shape. */
+  #framebuffers = new Map();
 
   /** @param {Bundle} bundle */
   static async open(bundle) {
@@ -145,10 +149,11 @@ export class WebGl {
       throw fault("DeviceError", `the shader ${key} did not compile: ${log}`);
     }
     gl.useProgram(program);
-    for (const [unit, { name }] of bindings.slice(1).entries()) {
+    const targets = bindings.filter(({ writes }) => writes).length;
+    for (const [unit, { name }] of bindings.slice(targets).entries()) {
       gl.uniform1i(gl.getUniformLocation(program, name), unit);
     }
-    this.#programs.set(key, { program, sizes: gl.getUniformLocation(program, "size") });
+    this.#programs.set(key, { program, sizes: gl.getUniformLocation(program, "size"), targets });
   }
 
   /** @type {Device["upload"]} */
@@ -205,11 +210,20 @@ export class WebGl {
    */
   #place(plan, sizes, gridOf) {
     if (this.#bound?.sizes !== sizes) {
+      for (const framebuffer of this.#framebuffers.values())
+        this.#gl.deleteFramebuffer(framebuffer);
+      this.#framebuffers.clear();
+      // The targets of one pass must have one size.
+      const groups = plan.steps.map((step) => step.slots.slice(0, this.#linked(step).targets));
+      const exact = new Set(groups.filter((slots) => slots.length > 1).flat());
       const places = placeSlots(
         plan,
         this.#owned,
-        ({ texel, width, height }, slot) =>
-          texel === plan.slots[slot].texel && width >= gridOf(slot)[0] && height >= gridOf(slot)[1],
+        ({ texel, width, height }, slot) => {
+          const spare = [width - gridOf(slot)[0], height - gridOf(slot)[1]];
+          const fits = spare.every((texels) => (exact.has(slot) ? texels === 0 : texels >= 0));
+          return fits && texel === plan.slots[slot].texel;
+        },
         (slot) => new Texture(this.#gl, plan.slots[slot].texel, gridOf(slot)),
       );
       this.#bound = { sizes, places };
@@ -226,11 +240,11 @@ export class WebGl {
    */
   #draw(plan, step, sizes, places) {
     const gl = this.#gl;
-    const linked = /** @type {any} */ (this.#programs.get(step.shader));
-    const [target, ...sources] = step.slots
+    const linked = this.#linked(step);
+    const sources = step.slots
       .map(Number)
       .map((slot) => places[slot] ?? this.#weights[Number(plan.slots[slot].weight)]);
-    target.bindAsTarget();
+    this.#bindTargets(step, sources.splice(0, linked.targets));
     gl.viewport(0, 0, sizes[step.grid[0]], sizes[step.grid[1]]);
     gl.useProgram(linked.program);
     if (step.uniforms.length) {
@@ -249,6 +263,29 @@ export class WebGl {
     gl.drawArrays(gl.TRIANGLES, 0, 3);
     if (checks.length) gl.endQuery(gl.ANY_SAMPLES_PASSED);
     return checks;
+  }
+
+  /** @param {Step} step */
+  #linked(step) {
+    return /** @type {Linked} */ (this.#programs.get(step.shader));
+  }
+
+  /**
+   * @param {Step} step
+   * @param {Texture[]} targets
+   */
+  #bindTargets(step, targets) {
+    if (targets.length === 1) return targets[0].bindAsTarget();
+    const [gl, known] = [this.#gl, this.#framebuffers.get(step)];
+    const framebuffer = known ?? gl.createFramebuffer();
+    gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
+    if (known) return;
+    this.#framebuffers.set(step, framebuffer);
+    const points = targets.map((_, at) => gl.COLOR_ATTACHMENT0 + at);
+    for (const [at, { name }] of targets.entries()) {
+      gl.framebufferTexture2D(gl.FRAMEBUFFER, points[at], gl.TEXTURE_2D, name, 0);
+    }
+    gl.drawBuffers(points);
   }
 
   /**
