@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
@@ -37,7 +37,6 @@ class Tiling:
     depth: int
     split: Split
     strips: int = 1  # side by side; narrow ones need less shared memory, and fewer registers
-    buffers: int = 1  # with two, a step's tiles are stored while the last one's are still read
 
     def __str__(self) -> str:
         split = self.split
@@ -50,7 +49,7 @@ class Tiling:
 
     def shared_vectors(self, units: Units, product: Product) -> int:
         a, b = self.tiles(units, product)
-        return max((a.size + b.size) * self.buffers, self.strip(units).size * self.split.depth)
+        return max(a.size + b.size, self.strip(units).size * self.split.depth)
 
     def tiles(self, units: Units, product: Product) -> tuple[Tile, Tile]:
         return (
@@ -99,35 +98,34 @@ def _multiply(
     corner: tuple[Index, Index],
     tiling: Tiling,
 ) -> None:
-    """While one step multiplies, the next one's tiles are on their way into registers."""
+    """While one step multiplies, the next one's tiles are on their way into registers.
+
+    A second pair of tiles in shared memory would save a barrier, but costs an H100 a quarter of its
+    speed, since half as many workgroups fit a core.
+    """
     b, (left, right) = context.b, loaders
     steps = ceil_div(left.depth.extent, tiling.depth)
 
     def fetch(step: Index) -> list[list[Value]]:
         return [x.fetch(at, step * tiling.depth) for x, at in zip(loaders, corner, strict=True)]
 
-    def tiles(step: Index) -> list[Tile]:
-        size = left.tile.size + right.tile.size
-        return [replace(x.tile, turn=step % tiling.buffers * size) for x in loaders]
-
-    def commit(vectors: list[list[Value]], step: Index) -> None:
-        for loader, mine, tile in zip(loaders, vectors, tiles(step), strict=True):
-            loader.commit(memory, mine, tile)
+    def commit(vectors: list[list[Value]]) -> None:
+        for loader, mine in zip(loaders, vectors, strict=True):
+            loader.commit(memory, mine)
         b.barrier()
 
-    commit(fetch(Index.of(0)), Index.of(0))
+    commit(fetch(Index.of(0)))
     if not same(steps, 1):
         # Unrolling would spend registers on addresses, and gains nothing across the barriers.
         with b.loop(context.size(steps), start=1, hint="rolled") as counter:
             step, start = context.hold(counter, steps), b.mark()
             vectors = fetch(step)
             fetching = b.since(start)
-            sums.add_product(*tiles(step + (tiling.buffers - 1)))
+            sums.add_product(left.tile, right.tile)
             # Decoding, or any other use of what was fetched, would wait for it.
             b.reorder(start, [*filter(is_buffer_load, fetching), *b.since(start + len(fetching))])
-            if tiling.buffers == 1:
-                b.barrier()
-            commit(vectors, step)
-    sums.add_product(*tiles(Index.of(steps - 1)))
+            b.barrier()
+            commit(vectors)
+    sums.add_product(left.tile, right.tile)
     for loader in loaders:
         loader.watch.report()

@@ -46,7 +46,6 @@ class Tile:
     # Puts each invocation's four neighbouring rows far apart, which keeps its reads off one bank.
     dealt: bool = False
     start: int = 0
-    turn: IndexLike = 0  # added to the start, where two places take turns
 
     @property
     def lines(self) -> int:
@@ -76,10 +75,10 @@ class Tile:
         """The vector that holds a value."""
         row, depth = Index.of(row), Index.of(depth)
         if not self.along_depth:
-            return depth * self.pitch + row // self.width + self.start + self.turn
+            return depth * self.pitch + row // self.width + self.start
         if self.dealt:
             row = row % 4 * (self.rows // 4) + row // 4
-        return row * self.pitch + depth // self.width + self.start + self.turn
+        return row * self.pitch + depth // self.width + self.start
 
 
 def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
@@ -176,8 +175,8 @@ class Loader:
             self._places[key] = list(zip(axis.run(first, count), tests, strict=True))
         return self._places[key] * (self.tile.width // count)
 
-    def commit(self, memory: Memory, vectors: Sequence[Value], into: Tile | None = None) -> None:
-        context, tile = self.context, into or self.tile
+    def commit(self, memory: Memory, vectors: Sequence[Value]) -> None:
+        context, tile = self.context, self.tile
         for share, corner, vector in zip(self.shares, self.corners, vectors, strict=True):
             with context.b.when(context.below(share, self.count)):
                 context.b.store(memory, context.index(tile.at(*corner)), vector)

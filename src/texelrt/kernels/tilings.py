@@ -12,8 +12,9 @@ import numpy as np
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.products import Product, Tiling
 from texelrt.kernels.sums import Split, Units
+from texelrt.primitives.expr import Expr
 from texelrt.primitives.types import Array
-from texelrt.primitives.walk import nodes
+from texelrt.primitives.walk import largest_load, nodes
 from texelrt.sizes.size import Dim, hint, roughly
 
 # A size that changes from run to run gets one tiling for each of these ranges.
@@ -52,6 +53,7 @@ class _Costs(NamedTuple):
     partial_sum: float
     epilogue_node: float
     residual: float  # for each result
+    decoding: float = 0  # more for a vector of quantized values
 
 
 class _Model(NamedTuple):
@@ -67,7 +69,7 @@ class _Model(NamedTuple):
 
 # Fitted to about 3,500 timed tilings of the benchmarks' products on an H100.
 _MATRIX_MODEL = _Model(
-    _Costs(0.018, 0.31, 0.13, 0, 0.071, 0.36, 0.00096, 0.022),
+    _Costs(0.018, 0.31, 0.13, 0, 0.071, 0.36, 0.00096, 0.022, 0.6),
     _Costs(0.079, 0.057, 0, 0.043, 0.012, 2.4, 0.067, 0),
     *(110, 500, 63, 6800),
 )
@@ -179,6 +181,11 @@ def _shared_bytes(tiling: Tiling, units: Units) -> int:
     return 16 * max(operands, tiling.strip(units).size * tiling.split.depth)
 
 
+def _is_quantized(operand: Expr) -> bool:
+    load = largest_load([operand])
+    return load is not None and load.data.type != "f32"
+
+
 def _times(
     kernel: Kernel,
     product: Product,
@@ -195,6 +202,7 @@ def _times(
     epilogue = nodes([kernel.value])
     residual = any(x.op == "load" and x.free >= set(kernel.variables) for x in epilogue)
     vectors, area = steps * (rows + columns) * depth / units.width, rows * columns
+    decoded = rows * _is_quantized(product.a) + columns * _is_quantized(product.b)
     work = np.array(
         [
             steps * area * depth / 1000,
@@ -205,6 +213,7 @@ def _times(
             area * parts,
             area * max(8, len(epilogue)),
             area * residual,
+            steps * decoded * depth / units.width,
         ]
     )
     model = _MATRIX_MODEL if units.subgroup else _REGISTER_MODEL
