@@ -205,3 +205,19 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(chat, model, monkeypatch):
     first = next(answer([QUESTION], temperature=0))
     assert not status and list(map(len, asked)) == [1, 3, 1]
     assert asked[1][1] == {"role": "assistant", "content": first}
+
+
+def test_a_second_opening_plans_nothing_until_the_file_changes(tmp_path):
+    path, ids = tmp_path / "tiny.gguf", some_ids(5)
+
+    def plans_built(network):
+        with load(path, context=CONTEXT, cache_dir=tmp_path / "cache") as model:
+            assert list(model.generate(ids, max_tokens=3, temperature=0)) == greedy(network, ids, 3)
+            return model._decoder.step.stats.plans_built
+
+    network = files.network(num_hidden_layers=2)
+    files.save_gguf(network, path)
+    assert [plans_built(network) for _ in range(2)] == [2, 0]
+    network.model.norm.weight.data *= -1
+    files.save_gguf(network, path)
+    assert plans_built(network) == 2

@@ -23,7 +23,7 @@ Recording = TypeVar("Recording")
 # For each input and then each output: the buffer and offset that are bound, or None for a copy.
 Spots: TypeAlias = tuple[tuple[Any, int] | None, ...]
 
-_STAGED_BYTES = 2**26
+_STAGED_BYTES, _FILL_BYTES = 2**26, 2**18
 _MOST_RECORDINGS = 4
 # An array is bound if it has this many bytes for each step of the plan. Other buffers need another
 # recording, so the second bound takes over when they come run after run.
@@ -70,7 +70,7 @@ class BufferArrays(Generic[Buffer]):
     def own(self, data: Data) -> BufferArray[Buffer]:
         if not isinstance(data, BufferArray):
             assert isinstance(data, np.ndarray)
-            return self._uploaded(data)
+            return self._uploaded(data) if any(data.strides) else self._filled(data)
         array = self._new(data.shape, data.dtype, data.storage)
         self._copy([(*data.spot, *array.spot, data.bytes)])
         self._stats.bytes_moved += data.bytes
@@ -86,6 +86,21 @@ class BufferArrays(Generic[Buffer]):
                 part, offset = flat[at : at + step], at * stored.itemsize
                 write_array(staging.bytes, part, stored)
                 self._copy([(staging, 0, array.lease.buffer, offset, part.size * stored.itemsize)])
+        finally:
+            staging.free()
+        self._stats.bytes_moved += array.bytes
+        return array
+
+    def _filled(self, data: Array) -> BufferArray[Buffer]:
+        """`data` has one value, so a little of it is staged, and copied many times."""
+        stored = stored_type(data.dtype, self._capabilities)
+        array = self._new(data.shape, data.dtype, Linear(stored))
+        step = min(array.bytes, _FILL_BYTES)
+        staging = self._allocate(aligned(step), "staging")
+        try:
+            write_array(staging.bytes, data.reshape(-1)[: step // stored.itemsize], stored)
+            parts = ((at, min(step, array.bytes - at)) for at in range(0, array.bytes, step))
+            self._copy([(staging, 0, array.lease.buffer, *part) for part in parts])
         finally:
             staging.free()
         self._stats.bytes_moved += array.bytes

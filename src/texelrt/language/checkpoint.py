@@ -17,6 +17,7 @@ from texelrt.errors import ModelError
 from texelrt.graph.files import check_not_pointer
 from texelrt.language.tokenizer import Tokenizer
 from texelrt.primitives.types import Array, DType
+from texelrt.runtime.mapping import MappedFile
 
 FLOATS: dict[str, DType] = {
     "F32": np.dtype(np.float32),
@@ -48,7 +49,7 @@ def mapped(path: Path) -> mmap.mmap:
             check_not_pointer(file.read(64), repr(str(path)))
             if not os.fstat(file.fileno()).st_size:
                 raise ModelError(f"{str(path)!r} is empty")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return MappedFile.of(file)
     except OSError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error.strerror}") from None
 

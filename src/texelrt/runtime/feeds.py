@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from operator import attrgetter
@@ -132,21 +133,23 @@ class Feeds:
         )
 
     def described(self) -> list[Any] | None:
-        """As plain data, if all the inputs were on the host."""
-        if self._states or any(kind is None or len(kind) > 2 for kind in self._kinds.values()):
+        """As plain data, if all the inputs were states or on the host."""
+        if any(kind is None or len(kind) > 2 for kind in self._kinds.values()):
             return None
         return [
             {name: (dtype.name, rank) for name, (dtype, rank) in self._kinds.items()},
             [(name, _READERS.index(read)) for name, read in self._sources],
             {name: exact.hex() for name, exact in self._exact.items()},
             self._scope.symbols,
+            self._states,
         ]
 
     @classmethod
     def restored(cls, described: list[Any]) -> Feeds:
         """Serves only to ask for `symbols`."""
         feeds = cls(Scope(), literal=False)
-        kinds, sources, exact, feeds._scope.symbols = described
+        kinds, sources, exact, feeds._scope.symbols, states = described
+        feeds._states = {name: sys.intern(signature) for name, signature in states.items()}
         feeds._kinds = {name: (np.dtype(dtype), rank) for name, (dtype, rank) in kinds.items()}
         feeds._sources = [(name, _READERS[reader]) for name, reader in sources]
         feeds._exact = {name: bytes.fromhex(text) for name, text in exact.items()}

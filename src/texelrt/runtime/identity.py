@@ -14,6 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from texelrt.backends import workers
 from texelrt.primitives.types import Array
+from texelrt.runtime.mapping import place_in_file
 
 _PIECE_BYTES = 2**22  # that one thread hashes at a time
 _MOST_THREADS = 8
@@ -42,8 +43,10 @@ class GraphContents:
     def __init__(self, graph: object) -> None:
         describer = _Describer(text := io.BytesIO())
         describer.dump(graph)
-        self._text, self._arrays = text.getvalue(), describer.arrays
-        self.bytes = sum(array.nbytes for array in self._arrays)
+        self._arrays, places = describer.arrays, list(map(place_in_file, describer.arrays))
+        self._text = text.getvalue() + repr(places).encode()
+        self._hashed = [x for x, place in zip(self._arrays, places, strict=True) if not place]
+        self.bytes = sum(array.nbytes for array in self._hashed)  # that `digest` reads
         self._spans = sorted(
             (*byte_bounds(array), at)
             for at, array in enumerate(self._arrays)
@@ -54,7 +57,7 @@ class GraphContents:
         """Of every value too: a plan holds small constants, and what was folded from large ones."""
         pieces = [
             data[start : start + _PIECE_BYTES]
-            for data in map(bytes_of, self._arrays)
+            for data in map(bytes_of, self._hashed)
             for start in range(0, data.size, _PIECE_BYTES)
         ]
         digests = [b""] * len(pieces)

@@ -90,9 +90,9 @@ class Runner:
         """Runs, and shows each stage to `watch` first."""
         self.in_turn(self.run_watched, values, watch)
 
-    def replace_graph(self, graph: Graph) -> None:
+    def replace_graph(self, graph: Graph, saved: SavedPlans | None = None) -> None:
         """An output that both graphs have must mean the same in both, since its plans are kept."""
-        self.in_turn(self._replace_graph, graph)
+        self.in_turn(self._replace_graph, graph, saved)
 
     def in_turn(self, work: Callable[..., Result], *args: Any) -> Result:
         """Calls `work` while no other run is under way."""
@@ -160,8 +160,9 @@ class Runner:
         if self.context.engine:
             program.stage(0, None, values, near=True)
 
-    def _replace_graph(self, graph: Graph) -> None:
+    def _replace_graph(self, graph: Graph, saved: SavedPlans | None) -> None:
         check_support(graph, self.context, self.device.backend != "host")
+        self._saved = saved
         self.graph, self.outputs = graph, tuple(port.name for port in graph.outputs)
         self._tiny = may_forward(graph, self.context)
         for key in [key for key in self._programs if not set(key[0]) <= set(self.outputs)]:

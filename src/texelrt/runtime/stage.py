@@ -143,8 +143,9 @@ class Stage:
 
     def as_whole_run(self) -> tuple[FlatPlan, Feeds, list[Any]] | None:
         """What a `SavedStage` is made of, if this one plan computes all of a run's results."""
-        apart = self.start or self.end < len(self.program.nodes) or self.growths or self._written
-        if apart or self._on_host or not isinstance(self.executable, Loaded):
+        apart = self.start or self.end < len(self.program.nodes) or self.growths or self._on_host
+        # After a fault, a saved stage is traced and run again.
+        if apart or not self.repeatable or not isinstance(self.executable, Loaded):
             return None
         return self.executable.flat, self._feeds, [self._outputs, self._copies, self._axes]
 

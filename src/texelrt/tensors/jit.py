@@ -20,6 +20,7 @@ from texelrt.graph.model import Graph, Port
 from texelrt.graph.rewrite import rewrite
 from texelrt.runtime.program import Watch
 from texelrt.runtime.results import owned
+from texelrt.runtime.saved import SavedPlans
 from texelrt.runtime.session import Runner, chosen_device, is_half
 from texelrt.sizes.size import Dim
 from texelrt.sizes.table import checker, evaluator
@@ -33,6 +34,7 @@ from texelrt.tensors.stateful import Stateful, lock_of
 from texelrt.tensors.tensor import Tensor
 from texelrt.tensors.trace import Captured, Trace, current
 
+_WORTH_SAVING = 100  # nodes; fewer are planned as fast as they are hashed and read
 _MOST_TRACES = 16  # of one function
 _LARGEST_INT = 2**31 - 2
 # Merging products copies their weights, which is not done to a function that has more than this.
@@ -317,11 +319,13 @@ class Jitted:
             graph.inputs += each.graph.inputs
             graph.outputs += each.graph.outputs
             graph.constants |= each.graph.constants
+        options, opsets, saved = Options(place.flags, place.half), {"": OPSET}, None
+        if len(variant.graph.nodes) >= _WORTH_SAVING and options.cache.folder:
+            saved = SavedPlans(options.cache, graph, opsets)
         if self._runner:
-            self._runner.replace_graph(graph)
+            self._runner.replace_graph(graph, saved)
         else:
-            options = Options(place.flags, place.half)
-            self._runner = Runner(graph, {"": OPSET}, place.device, options, place.strict)
+            self._runner = Runner(graph, opsets, place.device, options, place.strict, saved)
         variants: dict[Hashable, list[Variant]] = {}
         for key, each in reversed(kept):
             variants.setdefault(key, []).append(each)

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 current: ContextVar[Trace | None] = ContextVar("texelrt.jit", default=None)
 
 _SMALL_BYTES = 16384
-_numbers = itertools.count()
 
 
 class Traced:
@@ -61,6 +60,7 @@ class Captured:
 
     def __init__(self) -> None:
         self._converted: dict[Hashable, tuple[Array, Any]] = {}
+        self.traces = itertools.count()  # numbers them, in the same way in every process
 
     def array(self, value: Held | Array) -> Array:
         data = value._held[0] if isinstance(value, Held) else value
@@ -87,7 +87,9 @@ class Trace:
         self.shapes, self.weights = Shapes(), weights
         self.fed: dict[str, Kind] = {}
         # The traces of one function share a graph in the end, so their names must differ.
-        self._names = (f"{number}.{at}" for number in [next(_numbers)] for at in itertools.count())
+        self._names = (
+            f"{number}.{at}" for number in [next(weights.traces)] for at in itertools.count()
+        )
         self._constants: dict[Hashable, str] = {}
         self._sizes: dict[int, TracedInt] = {}  # by id, since comparing sizes records guards
         self._checked: dict[Hashable, dict[str, Any]] = {}

@@ -92,6 +92,13 @@ def candidates(source: Attention, capabilities: Capabilities, units: Units) -> l
     axes, head = Axes(source), Head.of(source)
     size_class(axes.queries.extent)
     sizes = hint(axes.batch.extent), hint(axes.queries.extent), hint(axes.keys.extent)
+    return _ranked(head, capabilities, units, sizes)
+
+
+@functools.lru_cache(maxsize=64)  # each layer asks several times
+def _ranked(
+    head: Head, capabilities: Capabilities, units: Units, sizes: tuple[int, int, int]
+) -> list[Blocking]:
     fitting = _fitting(head, capabilities, units)
     if capabilities.emulated:  # where a longer kernel only takes longer to compile
         return sorted(fitting, key=lambda x: (_registers(head, units, x), -x.outputs, x.queries))
