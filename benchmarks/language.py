@@ -1,6 +1,7 @@
 """Prompts and decoding on seeded GGUF files, beside llama.cpp's llama-bench on the same files.
 
-Our times include choosing each token, and llama-bench's do not. The tokens that the timed runs
+Our times include choosing each token, and llama-bench's do not. It gets the best of its runs,
+since its first can be slow. The tokens that the timed runs
 chose are checked against NumPy.
 """
 
@@ -47,7 +48,7 @@ def arguments() -> argparse.Namespace:
     add("--depths", nargs="*", type=int, default=[0, 4096])
     add("--prompt", type=int, default=512, help="tokens; 0 leaves prompts out")
     add("--tokens", type=int, default=128, help="0 leaves decoding out")
-    add("--runs", type=int, default=3, help="a speed is their median")
+    add("--runs", type=int, default=3, help="ours is their median, and the peer's their best")
     add("--check-up-to", type=int, default=1024, help="tokens; the reference is slow for more")
     add("--first-token", action="store_true", help="also time new processes, with warm caches")
     add("--profile", action="store_true", help="also show our kernels' times for each row")
@@ -110,7 +111,7 @@ def on_llama(path: Path, args: argparse.Namespace) -> dict[tuple[str, int], floa
         if not result["gpu_info"]:
             print("llama-bench found no GPU, and ran on the CPU", file=sys.stderr)
         test = "prompt" if result["n_prompt"] else "decoding"
-        speeds[test, result["n_depth"]] = statistics.median(result["samples_ts"])
+        speeds[test, result["n_depth"]] = max(result["samples_ts"])
     return speeds
 
 

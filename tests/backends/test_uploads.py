@@ -92,3 +92,17 @@ def test_megabytes_go_both_ways(backend):
             (y,) = session.run(None, {"x": floats(rows, 3)})
             np.testing.assert_array_equal(y, -floats(rows, 3))
             assert y.flags.owndata and y.flags.writeable
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize("backend", ["vulkan", "webgpu"])
+@pytest.mark.parametrize(("precision", "dispatches"), [("f32", 1), ("f16", 2)])
+def test_a_large_output_of_halves_whose_rows_have_any_length(backend, precision, dispatches):
+    """The host rounds it in threads, or under f16 the device does."""
+    model = parse("g (float16[3, n] x, float16[3, 1] k) => (float16[3, n] y) { y = Mul (x, k) }")
+    with open_session(model, backend=backend, precision=precision) as session:
+        for width in 2**18 + 1, 2**18 + 2:
+            x, k = floats(3, width).astype(np.float16), np.float16([[2], [-4], [2**15]])
+            (got,) = session.run(None, {"x": x, "k": k})
+            np.testing.assert_array_equal(got, x * k, strict=True)
+            assert session.stats.dispatches == dispatches

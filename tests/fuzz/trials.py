@@ -22,6 +22,7 @@ def settings(seed, target):
     rng = random.Random(f"settings {seed}")
     chosen = {"precision": rng.choice(["f32", "f32", "f16"]), "fuses": rng.random() < 0.8}
     chosen["shape_uniforms"] = rng.random() < 0.9
+    chosen["replan"] = seed % 4 == 1
     if target == "simulated":
         names = [name for name in PROFILES if name != "cramped" or not is_long(seed)]
         return chosen | {"profile": rng.choice(names)}
@@ -53,7 +54,8 @@ def trial(seed, target):
         for feeds in (*runs, runs[0]):
             first, again = session.run(None, feeds), session.run(None, feeds)
             assert_alike(first, peer.run(None, feeds), tolerance)
-            assert_alike(again, first, 0)
+            # A plan that was built meanwhile may add in another order.
+            assert_alike(again, first, tolerance if chosen["replan"] else 0)
 
 
 def assert_alike(results, wanted, tolerance):

@@ -200,3 +200,13 @@ def test_mistakes_are_named():
         texelrt.jit(lambda other: other[0] + state[0])(state)
     with pytest.raises(texelrt.InputError, match="outside"):
         texelrt.jit(lambda: texelrt.State(3))()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_large_state_starts_as_zeros_in_memory_that_was_used(backend):
+    with jit(lambda state, x: state.__setitem__(..., state + x) or state.max(), backend) as add:
+        for _ in range(2):
+            state = texelrt.State((301, 499))
+            assert float(add(state, np.float32([3]))) == 3
+            assert (state.numpy() == 3).all()
+            del state

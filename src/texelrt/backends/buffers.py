@@ -61,20 +61,24 @@ def write_array(into: Array, array: Array, dtype: DType) -> None:
     into[: packed.size] = packed
 
 
-def _copy_in_threads(into: Array, data: Array) -> None:
+def _copy_in_threads(into: Array, data: Array, copiers: int = 0) -> None:
     """One core cannot fill the bus."""
-    copiers = min(_MOST_COPIERS, 2 * data.size // _SHARED_COPY_BYTES)
+    copiers = copiers or min(_MOST_COPIERS, 2 * data.size // _SHARED_COPY_BYTES)
     step = aligned(-(-data.size // copiers))
     pieces = (slice(at, min(at + step, data.size)) for at in range(0, data.size, step))
-    workers.share(lambda piece: np.copyto(into[piece], data[piece]), pieces, copiers)
+    workers.share(lambda piece: np.copyto(into[piece], data[piece], "unsafe"), pieces, copiers)
 
 
 def read_array(view: Array, dtype: DType) -> Array:
     """A copy, as `dtype`, of a row-major array in a device's memory."""
-    if view.nbytes < _SHARED_COPY_BYTES or view.dtype != dtype:
+    if view.nbytes < _SHARED_COPY_BYTES:
         return view.astype(dtype)
-    result = np.empty_like(view)
-    _copy_in_threads(*(array.reshape(-1).view(np.uint8) for array in (result, view)))
+    result = np.empty(view.shape, dtype)
+    into, data = result.reshape(-1), view.reshape(-1)
+    if view.dtype == dtype:
+        _copy_in_threads(into.view(np.uint8), data.view(np.uint8))
+    else:  # NumPy takes ten times as long to round to halves as to copy
+        _copy_in_threads(into, data, _MOST_COPIERS)
     return result
 
 

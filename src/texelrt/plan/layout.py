@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from texelrt.kernels.kernel import Kernel, Target, axes_in_memory
+from texelrt.kernels.kernel import Kernel, Target, axes_in_memory, moving
+from texelrt.kernels.storage import Linear
 from texelrt.plan.outlining import bindings_of
 from texelrt.plan.precision import Precision
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.tensor import Contraction, Known, Tensor
+from texelrt.primitives.tensor import Contraction, Known, Primitive, Tensor
+from texelrt.primitives.types import FLOAT16
 from texelrt.primitives.walk import loads
-from texelrt.sizes.size import hint
+from texelrt.sizes.index import Index, Var
+from texelrt.sizes.size import hint, roughly
+
+_WORTH_ROUNDING = 2**14  # elements
 
 
 def lay_out(
@@ -36,6 +41,28 @@ def lay_out(
         half = stores_halves and out.may_be_half and (can_report or out in outputs)
         target.store_result(kernel, half and (out in outputs or not _multiplies_a_vector(kernel)))
         kernel.watched = out.storage.bits == 16 and out not in outputs
+
+
+def with_rounded_outputs(kernels: Sequence[Kernel], outputs: Collection[Tensor]) -> list[Kernel]:
+    """A large output of halves whose kernel cannot write pairs is rounded by one more kernel.
+
+    The host would take ten times as long over that as over copying it.
+    """
+    result = []
+    for kernel in kernels:
+        out = kernel.out
+        is_wide = out in outputs and out.may_be_half and out.storage.bits == 32
+        result.append(kernel)
+        if is_wide and roughly(out.size) >= _WORTH_ROUNDING:
+            assert isinstance(out.source, Primitive)
+            kernel.out = wide = Tensor(out.shape, out.dtype, out.source)
+            wide.storage, wide.origin, wide.serial = out.storage, out.origin, out.serial
+            out.storage, variables = Linear(FLOAT16), tuple(map(Var, out.shape))
+            position = tuple(map(Index.of, variables))
+            result.append(
+                Kernel(out, moving(variables), position, wide[position], fused={out: False})
+            )
+    return result
 
 
 def _store_given(kernel: Kernel, tensor: Tensor, target: Target, precision: Precision) -> None:

@@ -12,7 +12,7 @@ from texelrt.plan import work
 from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import ConstantFolder
 from texelrt.plan.images import ImageTarget
-from texelrt.plan.layout import lay_out
+from texelrt.plan.layout import lay_out, with_rounded_outputs
 from texelrt.plan.loops import ordered_by_loop
 from texelrt.plan.pieces import Cuts
 from texelrt.plan.precision import Precision, assign
@@ -78,6 +78,8 @@ def make_plan(
     kernels = write_in_place(kernels, updates, target)
     if isinstance(target, ImageTarget):
         kernels = target.with_images(kernels, set(outputs))
+    elif isinstance(target, ComputeTarget) and target.capabilities.half_storage:
+        kernels = with_rounded_outputs(kernels, set() if updates.roots else set(outputs))
     loops = ordered_by_loop(kernels, updates.loops)
     steps = _steps([*loops], scope, target, cache if isinstance(target, ComputeTarget) else None)
     for step in steps:
