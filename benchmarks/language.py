@@ -1,8 +1,7 @@
 """Prompts and decoding on seeded GGUF files, beside llama.cpp's llama-bench on the same files.
 
-Our times include choosing each token, and llama-bench's do not. It gets the best of its runs,
-since its first can be slow. The tokens that the timed runs
-chose are checked against NumPy.
+Our times include choosing each token, and llama-bench's do not. It gets the best of its runs, since
+its first can be slow. The tokens that the timed runs chose are checked against NumPy.
 """
 
 import argparse

@@ -26,10 +26,11 @@ class Phases:
             first |= dict.fromkeys(step.slots, at)
         self._steps = len(plan.steps)
         self._first_reads = [first.get(slot, 0) for slot in plan.inputs]
-        self._late = [at for at, step in enumerate(self._first_reads) if step]
+        self._late = {at for at, step in enumerate(self._first_reads) if step}
 
-    def are_worthwhile(self, feeds: Sequence[Data]) -> bool:
-        return sum([_host_bytes(feeds[at]) for at in self._late]) >= LEAST_BYTES
+    def are_worthwhile(self, feeds: Sequence[Data], copied: Sequence[int]) -> bool:
+        """`copied` holds the positions of all that are on the host."""
+        return sum([_host_bytes(feeds[at]) for at in copied if at in self._late]) >= LEAST_BYTES
 
     def cut(self, feeds: Sequence[Data]) -> list[Phase]:
         """Phases that write about as much as one another. They are right for any other feeds."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -157,8 +158,9 @@ class Feeds:
 
     def symbols(self, values: Mapping[str, Any]) -> list[int] | None:
         """The symbols' values, or None if the inputs are of other kinds than the plan's."""
-        for name, signature in self._states.items():
-            if getattr(values.get(name), "signature", None) is not signature:
+        if states := self._states:
+            found_states = map(getattr, map(values.get, states), repeat("signature"), repeat(None))
+            if list(found_states) != list(states.values()):
                 return None
         for name, kind in self._kinds.items():
             if _kind(values.get(name)) != kind:

@@ -156,7 +156,7 @@ class Replay:
     ) -> _Repeat | None:
         placing = self._placing
         small = [feed for feed in feeds if isinstance(feed, np.ndarray) and is_small(feed)]
-        if len(small) < len(feeds) or self._phases.are_worthwhile(feeds):
+        if len(small) < len(feeds) or self._phases.are_worthwhile(feeds, self._placing.copied):
             return None
         outputs = [(placing.read_back(at), x.dtype) for at, x in enumerate(self._plan.outputs)]
         if not all(is_small(view) for view, _ in outputs):
@@ -219,7 +219,7 @@ class Replay:
     def _run_whole(self, commands: Sequence[Any], feeds: Sequence[Data]) -> None:
         """Where shaders read what the host writes, they start before it has written it all."""
         overlaps = self._gpu.maps_device_memory and not self._pace.order.loops
-        if not (overlaps and self._phases.are_worthwhile(feeds)):
+        if not (overlaps and self._phases.are_worthwhile(feeds, self._placing.copied)):
             self._placing.stage(feeds)
             self._queue.run(commands)
             return
