@@ -25,7 +25,8 @@ def grow(session, past, x):
 @pytest.mark.parametrize("backend", [*BACKENDS, "gl"])
 def test_a_present_grows_in_the_memory_of_its_past(backend):
     rows, moved = floats(2, 3, 300, 8), []
-    with open_session(APPEND, backend=backend) as session:
+    # A plan from the background would add a recording, or not, by when it came.
+    with open_session(APPEND, backend=backend, replan=False) as session:
         past, _ = grow(session, rows[:, :, :0], rows[:, :, :3])
         for at in range(3, 300):
             before = session.stats.bytes_moved
