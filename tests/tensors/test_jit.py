@@ -1,4 +1,5 @@
 import collections
+import sys
 import threading
 import tracemalloc
 
@@ -222,3 +223,20 @@ def test_a_long_chain_with_shortcuts_stays_within_pythons_stack():
 
     x = floats(4, 64)
     assert_close(jit(chain, backend="vulkan", strict=True)(x).numpy(), chain(x))
+
+
+def test_a_long_chain_compiles_for_a_caller_that_is_deep_in_the_stack():
+    def chain(x):
+        for _ in range(170):
+            x = x.__array_namespace__().maximum(x, 0.5)
+        return x
+
+    def nested(depth):
+        return nested(depth - 1) if depth else jit(chain, cache_dir="")(x).numpy()
+
+    x, limit = floats(8), sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)
+    try:
+        assert_close(nested(400), chain(x))
+    finally:
+        sys.setrecursionlimit(limit)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -30,7 +31,10 @@ _CHEAP = 16  # operations that are quicker to repeat than to store and load
 _LEAST_PICKED = 64  # elements for each index, over which checking it again costs little
 _MOST_NODES = 600  # beside a core or a loop, whose schedules emit them for many lanes
 _MOST_PLAIN_NODES = 2000
-_MOST_DEPTH = 320  # a level takes two or three of Python's 1,000 frames
+_MOST_DEPTH = 320
+# A walk takes up to four of Python's frames for each level. Beyond this depth, the 1,000 that
+# Python allows by default would leave the caller too few.
+_SHALLOW, _FRAMES = 100, 1000 + 4 * _MOST_DEPTH
 _MOST_ATOMS = 200  # in a load's indices, which can double with each reshape that does not cancel
 _MOST_EMULATED_KEYS = 4096  # which keeps attention within the loops that a software driver allows
 
@@ -74,6 +78,8 @@ class Fuser:
         for use in within.uses_in(expr):
             if (use.draft, use.load) in self.settled:
                 continue  # an index from data, which comes back with each view that it goes through
+            if use.depth > _SHALLOW and sys.getrecursionlimit() < _FRAMES:
+                sys.setrecursionlimit(_FRAMES)
             tensor = use.load.data
             use.draft.reads.add(tensor)
             if tensor not in self.uses:
