@@ -7,6 +7,7 @@ computes. A run makes hundreds of such calls, so the planning thread has to step
 from __future__ import annotations
 
 import gc
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,8 +45,8 @@ class Background:
         finally:
             with _counting:
                 del _backgrounds[get_ident()]
-                if not _backgrounds and gc.get_threshold()[1] == _NEVER:
-                    gc.set_threshold(*_thresholds)
+                if not _backgrounds:
+                    _restore_collector()
 
     def pause(self) -> None:
         if (worked := time.perf_counter() - self._since) > _SLICE:
@@ -68,3 +69,18 @@ def pause() -> None:
 
 def in_background() -> bool:
     return get_ident() in _backgrounds
+
+
+def _restore_collector() -> None:
+    if gc.get_threshold()[1] == _NEVER:
+        gc.set_threshold(*_thresholds)
+
+
+def _forget() -> None:
+    """A forked child has none of the threads."""
+    _backgrounds.clear()
+    _restore_collector()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -179,3 +179,15 @@ def test_planning_leaves_the_collector_as_it_was():
         run_layer(session, 300, 4)
     wait_for_planner()
     assert gc.get_threshold() == before
+
+
+def test_a_child_forked_meanwhile_gets_the_collector_back():
+    text = """if True:
+        import gc, os
+        from texelrt import pauses
+        before = gc.get_threshold()
+        with pauses.Background().on_this_thread():
+            if not os.fork():
+                os._exit(gc.get_threshold() != before or pauses.in_background())
+        raise SystemExit(os.wait()[1] != 0)"""
+    subprocess.run([sys.executable, "-c", text], check=True)
