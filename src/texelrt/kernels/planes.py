@@ -24,7 +24,7 @@ from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import ceil_div, hint
 
 CORNERS = tuple(itertools.product((0, 1), repeat=2))  # of each plane's texel in a block
-_LEAST_TERMS = 48  # with fewer, the second pass costs what the first saves
+_LEAST_TERMS = 24  # with fewer, the second pass costs what the first saves
 _LEAST_RESULTS = 2**12  # with fewer, a quarter of the fragments would leave a GPU idle
 
 
