@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +14,12 @@ from texelrt.kernels.emit import Emitter
 from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, axes_in_memory
 from texelrt.kernels.texels import Texels
 from texelrt.primitives import types
+from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Attention, Contraction, Known, Tensor
 from texelrt.primitives.types import DType
 from texelrt.primitives.walk import nodes
 from texelrt.shader.ir import Value
-from texelrt.sizes.index import Index, unflatten
+from texelrt.sizes.index import unflatten
 from texelrt.sizes.size import hint, product, same
 
 
@@ -55,39 +57,39 @@ class FragmentTarget:
         tensor.storage = Texels(dtype, axes, packed, rows)
 
     def schedule(self, kernel: Kernel, words: str) -> list[Dispatch]:
-        has_room = len(kernel.reads) + len(planes.CORNERS) < self.capabilities.bindings
-        if self.four_targets and has_room and (found := planes.Planes.of(kernel, self.edges)):
-            sums = self._planes_pass(kernel, found).finish(f"{words}_planes")
-            return [sums, self._pass(found.epilogue, words, None)]
+        has_room = len(kernel.reads) + len(planes.QUARTERS) < self.capabilities.bindings
+        if self.four_targets and has_room and (total := planes.shared_sum(kernel)) is not None:
+            return self._in_planes(kernel, total, words)
         kernel = replace(kernel, value=loops.in_fours(kernel.value))
         messages = dict.fromkeys(e.data for e in nodes([kernel.value]) if e.op == "require")
         checks = [self._pass(kernel, f"{words}_check", message) for message in messages]
         return [*checks, self._pass(kernel, words, None)]
 
-    def _planes_pass(self, kernel: Kernel, found: planes.Planes) -> ShaderContext:
-        context, first = _Pass(self.capabilities, None), found.tensors[0]
-        context.grid = first.storage.grid(first.shape)
-        context.unrolled_terms *= 2
-        for plane in found.tensors:
-            context.texture(plane, writable=True)
-        (*outer, down, across), exists = _own_texel(context, first)
-        with context.b.when(exists):
-            blocks = [(*outer, down * 2 + i, across * 2 + j) for i, j in planes.CORNERS]
-            texels = [_texel_emitter(context, kernel, block, may_lack=True) for block in blocks]
+    def _in_planes(self, kernel: Kernel, total: Expr, words: str) -> list[Dispatch]:
+        textures = planes.textures(kernel.out, self.edges)
+        first, second = _Pass(self.capabilities, None), _Pass(self.capabilities, None)
+        first.unrolled_terms *= 2
+        block, exists = _own_texel(first, textures)
+        with first.b.when(exists):
+            blocks = planes.blocks(textures[0], block)
+            texels = [_texel_emitter(first, kernel, each, may_lack=True) for each in blocks]
             lanes = [lane for texel in texels for lane in texel.lanes]
             masks = [mask for texel in texels for mask in texel.masks]
-            sums = Emitter(context, lanes, masks)(loops.in_fours(found.total))
-            for at, plane in enumerate(found.tensors):
-                plane.storage.store(context, plane, (), sums[4 * at : 4 * at + 4])
-        return context
+            sums = Emitter(first, lanes, masks)(loops.in_fours(total))
+            for at, plane in enumerate(textures):
+                plane.storage.store(first, plane, (), sums[4 * at : 4 * at + 4])
+        block, exists = _own_texel(second, [kernel.out])
+        with second.b.when(exists):
+            emitter = _texel_emitter(second, kernel, block)
+            emitter.values[total] = planes.read(second, textures, block)
+            emitter.store(kernel)
+        return [first.finish(f"{words}_planes"), second.finish(words)]
 
     def _pass(self, kernel: Kernel, words: str, message: str | None) -> Dispatch:
         """With a message, a pass that draws only the texels where that `require` fails."""
         context = _Pass(self.capabilities, message)
-        b, out = context.b, kernel.out
-        context.grid = out.storage.grid(out.shape)
-        context.texture(out, writable=True)  # the target is always the first binding
-        block, exists = _own_texel(context, out)
+        b = context.b
+        block, exists = _own_texel(context, [kernel.out])
         with b.when(exists):
             emitter = _texel_emitter(context, kernel, block)
             if message is None:
@@ -122,10 +124,12 @@ def _weight_order(tensor: Tensor, source: Known) -> tuple[int, ...]:
     return (*sorted(outer, key=lambda axis: axis == second), last)
 
 
-def _own_texel(context: ShaderContext, out: Tensor) -> tuple[tuple[Index, ...], Value]:
-    """This fragment's texel along each stored axis, and whether the tensor reaches that far."""
+def _own_texel(context: ShaderContext, targets: Sequence[Tensor]) -> tuple[planes.Block, Value]:
+    """This fragment's texel in targets of one shape, and whether they reach that far."""
+    for out in targets:  # which are always the first bindings
+        context.texture(out, writable=True)
     b, texels = context.b, out.storage.texels(out.shape)
-    width, height = context.grid
+    width, height = context.grid = out.storage.grid(out.shape)
     x = context.hold(b.builtin("fragment_x"), width)
     y = context.hold(b.builtin("fragment_y"), height)
     if out.storage.rows == "last":
@@ -134,7 +138,7 @@ def _own_texel(context: ShaderContext, out: Tensor) -> tuple[tuple[Index, ...], 
 
 
 def _texel_emitter(
-    context: ShaderContext, kernel: Kernel, block: tuple[Index, ...], may_lack: bool = False
+    context: ShaderContext, kernel: Kernel, block: planes.Block, may_lack: bool = False
 ) -> Emitter:
     """A lane for each element of the texel. Those past an odd edge are masked.
 
