@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 from models.test_pretrained import MINILM
@@ -26,12 +27,28 @@ def compare(site, path, runs, limit=1e-4):
         assert error < limit
 
 
+def first_layer(path, folder):
+    """Of a quantized model. A last bit can change a code, and each layer multiplies the changes.
+
+    Over all six, onnxruntime differs from itself by 0.12 when its optimizations are turned on.
+    """
+    model = onnx.load(path)
+    name = "/encoder/layer.0/output/LayerNorm/Add_1_output_0"
+    del model.graph.output[:]
+    model.graph.output.append(
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+    )
+    onnx.save(model, folder / "layer.onnx")
+    return folder / "layer.onnx"
+
+
 @pytest.mark.parametrize(
     ("file", "precision", "limit"),
     [("model", "f32", 1e-4), ("model", "f16", 1e-2), ("model_quantized", "f32", 1e-2)],
 )
-def test_minilm(site, backend, file, precision, limit):
+def test_minilm(site, backend, tmp_path, file, precision, limit):
     path, rng = hf_hub_download(MINILM, f"onnx/{file}.onnx"), np.random.default_rng(0)
+    path = first_layer(path, tmp_path) if file == "model_quantized" else path
     dims = {"batch_size": (1, 8), "sequence_length": (1, 128)}
     site.open(path, backend, dims, precision=precision)
     batches = [[16], [1], [9, 4, 7], [1] * 8, [128], [70, 33]]
