@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from texelrt.backends.base import Device
@@ -58,6 +59,9 @@ class Adapter:
             (info.subgroupMinSize, info.subgroupMaxSize),
         )
         self.facts = facts_of(Report(info.vendorID, kind, text(info.device), subgroups=sizes))
+        if info.backendType != lib.WGPUBackendType_Vulkan:
+            # There one invocation zeroes all shared memory while the rest wait (wgpu 4592).
+            self.facts = replace(self.facts, shared_bytes=min(self.facts.shared_bytes, 2**14))
         # A shader cannot ask for a size of subgroup. wgpu 0.33 does not even say what it may get.
         least, most = sizes if all(sizes) else self.facts.subgroups
         self.subgroup = least if self._has(lib.WGPUNativeFeature_Subgroup) else 0
