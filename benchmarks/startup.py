@@ -1,5 +1,6 @@
 """Time from before the imports to a session's first result, each in a fresh process."""
 
+import compileall
 import importlib
 import os
 import sys
@@ -7,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +87,8 @@ def main() -> int:
     args = parser.parse_args()
     workloads = [WORKLOADS[name] for name in args.workloads]
     ensure_built(workloads, args.models)
+    # An install has bytecode, as the peer's does. A checkout may have none.
+    compileall.compile_dir(Path(find_spec("texelrt").origin).parent, quiet=2)
     records = [
         record
         for precision in args.precisions
