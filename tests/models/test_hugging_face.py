@@ -28,7 +28,7 @@ def moved(pytestconfig, tmp_path):
             assert not facts["in_pytorch"]
             assert 0.7 * facts["size"] < facts["weight_bytes"] <= 1.2 * facts["size"]
         assert first["exports"] and not second["exports"]
-        print({name: fact for name, fact in first.items() if name not in ("got", "want")})
+        print({name: fact for name, fact in second.items() if name not in ("got", "want")})
         return first
 
     return check

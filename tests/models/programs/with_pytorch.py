@@ -2,6 +2,8 @@
 
 import json
 import sys
+import threading
+import time
 import wave
 
 import numpy as np
@@ -10,7 +12,30 @@ import torch
 import texelrt
 
 TEXTS = ["A shader runs on any GPU.", "The cat sat on the mat, and would not be moved."]
-moved, uploads = [], []
+moved, uploads, spent = [], [], []
+
+
+def cpu_seconds():
+    """Of Python's threads. A software driver runs its shaders on threads of its own."""
+    clocks = (time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate())
+    return sum(map(time.clock_gettime, clocks))
+
+
+def timed(function):
+    def call(*arguments, **keywords):
+        start = cpu_seconds()
+        result = function(*arguments, **keywords)
+        spent.append(cpu_seconds() - start)
+        return result
+
+    return call
+
+
+def time_texelrt():
+    """Dynamo's tracing is PyTorch's own time. It enters texelrt by these two."""
+    from texelrt.pytorch import compiled, piece
+
+    compiled.compile_graph, piece.Piece.run = timed(compiled.compile_graph), timed(piece.Piece.run)
 
 
 def watch(tokens, scores):
@@ -99,13 +124,17 @@ def diffusion():
 
 whole, modules, work = globals()[sys.argv[1]](*sys.argv[2:])
 want = work()
-moved.append(texelrt.accelerate(whole, backend="vulkan", strict=True))
+start = cpu_seconds()
+timed(time_texelrt)()
+moved.append(timed(texelrt.accelerate)(whole, backend="vulkan", strict=True))
 got = work()
 weights = {x.data_ptr(): x.nbytes for module in modules for x in module.state_dict().values()}
 facts = {
     "want": want,
     "got": got,
     "size": sum(weights.values()),
+    "seconds": sum(spent),
+    "seconds_with_pytorch": cpu_seconds() - start,
     "uploads": np.diff(uploads).tolist(),
 }
 print(json.dumps(facts | vars(texelrt.pytorch.counts(whole))))
