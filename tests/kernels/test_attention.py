@@ -99,8 +99,27 @@ def test_masked_keys_are_not_read():
     feeds = inputs(20, 600, 16)
     want = exact(feeds, np.where(np.arange(600) <= np.arange(20)[:, None], 0, -np.inf))
     feeds["v"][:, :, 300:] = np.nan
-    got, _ = shaders_run(simulated(fused(feeds, is_causal=1), DEVICES["tgl"]), feeds)
+    got, keys = shaders_run(simulated(fused(feeds, is_causal=1), DEVICES["tgl"]), feeds)
     assert relative_error(got, want) < LIMITS["f32"]
+    assert len(keys) == 1
+
+
+@pytest.mark.parametrize("name", ["tgl", "h100"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "before", "ahead"),
+    [(290, 290, -1, 0), (150, 300, 40, 0), (70, 300, 0, 0), (90, 270, 70, 33), (330, 260, 20, 5)],
+)
+def test_a_band_needs_no_pass_over_its_mask(name, queries, keys, before, ahead):
+    """In the last case, the last queries have no key, and ONNX gives zeros for them."""
+    feeds, precision = inputs(queries, keys, 16), "f16" if DEVICES[name].matrix else "f32"
+    distance = np.arange(queries)[:, None] - np.arange(keys)
+    near = (distance >= -ahead) & ((distance <= before) | (before < 0))
+    want = exact(feeds, np.where(near, 0, LOWEST)) * near.any(axis=1, keepdims=True)
+    window = {"left_window_size": before, "right_window_size": ahead}
+    model = model_of([helper.make_node("Attention", list(feeds), ["y"], **window)], feeds, opset=25)
+    got, shaders = shaders_run(simulated(model, DEVICES[name], precision=precision), feeds)
+    assert relative_error(got, want) < LIMITS[precision]
+    assert sum("_rows" in key for key in shaders) <= 1  # which finds the queries with no key
 
 
 @pytest.mark.parametrize("name", ["h100", "bmg", pytest.param("", marks=pytest.mark.matrix_units)])

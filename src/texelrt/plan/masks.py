@@ -1,7 +1,7 @@
 """Works out which keys a mask leaves to each query, so that attention can skip the others.
 
-That is done on the device, since a mask may be data. A model's layers share their mask, and so
-they share this work.
+Unless the mask is a band, that is done on the device, since it may be data. A model's layers share
+their mask, and so they share this work.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+from texelrt.plan import bands
 from texelrt.plan.outlining import Outliner
 from texelrt.primitives import expr as ex
 from texelrt.primitives import types
@@ -61,6 +62,14 @@ def _parts(score: Expr, key: Var) -> _Parts | None:
     return None
 
 
+def _only_drops(bias: Expr, low: float) -> bool:
+    """Whether every key that is not clean is hopeless."""
+    if bias.op != "select":
+        return bias.op == "const" and bias.constant == 0
+    _, kept, dropped = bias.args
+    return dropped.op == "const" and dropped.constant < low and _only_drops(kept, low)
+
+
 def _expanded(expr: Expr) -> Expr:
     """Each layer may have its own view or cast of the one mask."""
     while True:
@@ -89,6 +98,8 @@ class Masks:
         # A single query has many lengths to come, and should not need a new plan for any.
         if hint(sharers) < 2 or (roughly(query.extent) != 1 and roughly(key.extent) <= _FEW_KEYS):
             return source
+        if _only_drops(parts.bias, low) and (lines := bands.bounds(clean, query, key)):
+            return replace(source, exprs=(*source.exprs, parts.plain, *lines))
         rows = [*outer, query if query in clean.free | hopeless.free else Var(1)]
         text = Description()
         names = [*map(text.name, [*rows, key]), *map(text.name, [clean, hopeless])]
