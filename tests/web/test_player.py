@@ -270,3 +270,16 @@ def test_webgl_sums_a_long_product_in_four_targets_at_any_shape(site, precision)
         compare(
             site, model, {"x": floats(count, 50, 9, 53)}, atol={"f32": 1e-4}.get(precision, 2e-2)
         )
+
+
+def test_a_recurrent_layer_at_any_length(site, backend):
+    model = parse(
+        """g (float[n, 2, 5] x) => (float[n, 2, 2, 6] y, float[2, 2, 6] h) {
+            y, h = LSTM <hidden_size = 6, direction = "bidirectional"> (x, w, r)
+        }""",
+        w=floats(2, 24, 5) / 2,
+        r=floats(2, 24, 6) / 2,
+    )
+    site.open(model, backend, {"n": (1, 20)})
+    for length in (20, 1, 8, 9, 17):
+        compare(site, model, {"x": floats(length, 2, 5)})

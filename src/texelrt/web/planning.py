@@ -20,18 +20,23 @@ from texelrt.plan.flatten import flatten
 from texelrt.plan.folding import ConstantFolder
 from texelrt.plan.plan import Plan, make_plan
 from texelrt.plan.precision import Precision
+from texelrt.primitives import expr as ex
 from texelrt.primitives import types
-from texelrt.primitives.compose import elementwise
-from texelrt.primitives.tensor import Primitive, Tensor
-from texelrt.primitives.types import Array, DType
+from texelrt.primitives.compose import concat, elementwise, reshape
+from texelrt.primitives.loops import Body
+from texelrt.primitives.tensor import Primitive, Tensor, constant
+from texelrt.primitives.types import INT32, Array, DType
 from texelrt.runtime.context import Context
 from texelrt.runtime.outline import DRAW, Outline
 from texelrt.runtime.support import check_support
 from texelrt.runtime.trace import NeedsValues, Tracer
+from texelrt.sizes.index import Index
+from texelrt.sizes.size import Dim
 from texelrt.sizes.table import Guard, Tabulator
 from texelrt.web.ranges import RangedTable, Ranges
 
 _MOST_PLANS = 100  # for one back end. A visitor downloads and compiles them all.
+_TURNS = (1, 2, 4, 8, 16, 32, 64)
 
 
 class Output(NamedTuple):
@@ -55,6 +60,23 @@ class _Unread(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     storage: None = None
+
+
+class _WritingOut(Tracer):
+    """The player repeats nothing, so a recurrent layer's turns stand one after another."""
+
+    def repeat(self, turns: Dim, first: Tensor, row_size: Dim, body: Body) -> Tensor | None:
+        """A number that changes is rounded up, under a guard. The spare rows are never read."""
+        if turns > _TURNS[-1]:
+            return None
+        count = turns if isinstance(turns, int) else next(n for n in _TURNS if turns <= n)
+        state, rows = first, []
+        for turn in range(count):
+            # The shader loads the number, so that all turns share it.
+            number = ex.node("load", "i32", indices=(Index.of(0),), data=constant([turn], INT32))
+            state, row = body(number, state)
+            rows.append(reshape(row, (1, *row.shape)))
+        return concat(rows, 0)
 
 
 def in_browser(dtype: DType) -> DType:
@@ -145,7 +167,7 @@ class Planner:
     def _traced(self, shapes: Mapping[str, tuple[int, ...]]) -> Tracer:
         values: dict[str, Any] = {DRAW: _Unread((2,), np.dtype(np.uint32))}
         values |= {name: _Unread(shapes[name], in_browser(x)) for name, x in self.types.items()}
-        tracer = Tracer(self._program, values)
+        tracer = _WritingOut(self._program, values)
         for name, dtype in self.types.items():
             if dtype != in_browser(dtype):
                 tracer.results[name] = cast(tracer.tensor(name), dtype)
