@@ -126,7 +126,7 @@ class ComputeTarget:
             return scatters.schedule(kernel, capabilities, words)
         if direct.is_brief(kernel, capabilities):
             return [maps.schedule(kernel, capabilities, self.literal_sizes).finish(words)]
-        if (sums := vectors.Sums.of(kernel)) and not direct.is_small_matrix(sums, capabilities):
+        if (sums := vectors.Dots.of(kernel)) and not direct.is_small_matrix(sums, capabilities):
             sweep = vectors.choose(kernel, sums, capabilities)
             context = vectors.schedule(kernel, sums, capabilities, sweep)
             return [context.finish(f"{words}_vectors_{sweep}")]

@@ -13,7 +13,7 @@ from texelrt.kernels.emit import Emitter, Lane
 from texelrt.kernels.kernel import RESULT, Capabilities, Kernel
 from texelrt.kernels.maps import lanes_in
 from texelrt.kernels.products import Product
-from texelrt.kernels.vectors import Sums
+from texelrt.kernels.vectors import Dots
 from texelrt.primitives import expr as ex
 from texelrt.primitives.tensor import Attention, Primitive
 from texelrt.primitives.walk import nodes
@@ -42,7 +42,7 @@ def is_brief(kernel: Kernel, capabilities: Capabilities) -> bool:
     return all(isinstance(length, int) and length <= _MOST_TERMS for length in lengths)
 
 
-def is_small_matrix(sums: Sums, capabilities: Capabilities) -> bool:
+def is_small_matrix(sums: Dots, capabilities: Capabilities) -> bool:
     """A product with a vector is bound by memory, so each of its terms counts for many."""
     return hint(sums.rows.extent) * sums.depth * _MOST_TERMS < capabilities.direct_work
 

@@ -19,7 +19,7 @@ from texelrt.sizes.size import Dim, hint, roughly
 
 # A size that changes from run to run gets one tiling for each of these ranges.
 _RANGES = (64, 1024, 16384)
-_CORE_REGISTERS = 65536
+CORE_REGISTERS = 65536  # of the GPU that the cost models were fitted on
 _OTHER_REGISTERS = 16
 
 
@@ -120,7 +120,7 @@ def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Ar
             continue
         # NVIDIA's Vulkan driver gives a whole core only the shared memory of one workgroup.
         resident = min(
-            capabilities.shared_bytes // _shared_bytes(tiling, units), _CORE_REGISTERS // registers
+            capabilities.shared_bytes // _shared_bytes(tiling, units), CORE_REGISTERS // registers
         )
         if resident:
             tilings.append(tiling)

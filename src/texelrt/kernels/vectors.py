@@ -55,7 +55,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Sums:
+class Dots:
     """A kernel's sums, which all run over `step`."""
 
     step: Var
@@ -65,7 +65,7 @@ class Sums:
     vectors: Axis
 
     @staticmethod
-    def of(kernel: Kernel) -> Sums | None:
+    def of(kernel: Kernel) -> Dots | None:
         found = statistics(kernel)
         if kernel.columns or not kernel.variables or not all(map(_is_plain_sum, found)):
             return None
@@ -75,7 +75,7 @@ class Sums:
             return None
         rows = Axis(tuple(v for v in kernel.variables if v in matrix.free))
         vectors = Axis(tuple(v for v in kernel.variables if v not in matrix.free))
-        sums = Sums(Var(depths.pop()), {}, {}, rows, vectors)
+        sums = Dots(Var(depths.pop()), {}, {}, rows, vectors)
         return sums if all(map(sums._add, found)) and sums._suit() else None
 
     def _add(self, total: Expr) -> bool:
@@ -157,7 +157,7 @@ def _is_plain_sum(total: Expr) -> bool:
     return simple and not inner and isinstance(total.binds[0].extent, int)
 
 
-def choose(kernel: Kernel, sums: Sums, capabilities: Capabilities) -> Sweep:
+def choose(kernel: Kernel, sums: Dots, capabilities: Capabilities) -> Sweep:
     stored = max((load.data for load in loads(sums.weights)), key=lambda x: hint(x.size))
     quantized = stored.type != "f32" or stored.storage.bits < 16
     wanted = 32 if quantized else 128 // stored.storage.bits
@@ -176,19 +176,19 @@ def choose(kernel: Kernel, sums: Sums, capabilities: Capabilities) -> Sweep:
     return min(fitting or sweeps[:1], key=lambda sweep: _time(sums, sweep, capabilities))
 
 
-def _registers(sums: Sums, rows: int, run: int) -> int:
+def _registers(sums: Dots, rows: int, run: int) -> int:
     each = sum(run // 4 + 2 * len(loads([weight])) + 2 * sums.count for weight in sums.weights)
     return rows * each // (1 + _rotates(sums)) + 4 * sums.count + 24
 
 
-def _time(sums: Sums, sweep: Sweep, capabilities: Capabilities) -> float:
+def _time(sums: Dots, sweep: Sweep, capabilities: Capabilities) -> float:
     """Only the ranking has a meaning. Each pass waits for memory, and so does a workgroup's end."""
     groups = math.ceil(hint(sums.rows.extent) / (sweep.rows * sweep.teams))
     passes = math.ceil(sums.depth / (sweep.size * sweep.runs * sweep.run))
     return max(1, groups / (4 * capabilities.parallelism)) * (passes + 0.5) * (1 + 4 / sweep.size)
 
 
-def _distinct(sums: Sums, rows: Sequence[Lane]) -> dict[Expr, list[tuple[Expr, int]]]:
+def _distinct(sums: Dots, rows: Sequence[Lane]) -> dict[Expr, list[tuple[Expr, int]]]:
     """Groups each product of each row with those that have the same weights."""
     found: dict[Expr, list[tuple[Expr, int]]] = {}
     for (total, (_, weight)), (at, row) in itertools.product(
@@ -206,7 +206,7 @@ def _far_pairs(rows: Axis, item: Index) -> list[dict[Var, Index]]:
     return [lane_at(outer, before) | {last: place} for place in places]
 
 
-def _rotates(sums: Sums) -> bool:
+def _rotates(sums: Dots) -> bool:
     if not is_multiple(sums.rows.variables[-1].extent, 4):
         return False
     item = Index.of(Var(sums.rows.extent // 4))
@@ -214,7 +214,7 @@ def _rotates(sums: Sums) -> bool:
     return len(_distinct(sums, _far_pairs(sums.rows, item))) < len(_distinct(sums, plain))
 
 
-def schedule(kernel: Kernel, sums: Sums, capabilities: Capabilities, sweep: Sweep) -> ShaderContext:
+def schedule(kernel: Kernel, sums: Dots, capabilities: Capabilities, sweep: Sweep) -> ShaderContext:
     context = ShaderContext(capabilities, sweep.size * sweep.teams)
     context.use_subgroups()
     items = sums.rows.extent // sweep.rows
@@ -236,7 +236,7 @@ class _Team:
     """The invocations that share some rows."""
 
     def __init__(
-        self, context: ShaderContext, sums: Sums, sweep: Sweep, item: Index, first: Index
+        self, context: ShaderContext, sums: Dots, sweep: Sweep, item: Index, first: Index
     ) -> None:
         self.context, self.b, self.sums, self.sweep = context, context.b, sums, sweep
         self.member = context.thread() % sweep.size

@@ -32,7 +32,8 @@ class _Describer(pickle.Pickler):
         if isinstance(value, np.ndarray):
             if value.dtype == object:
                 return list, ((value.shape, value.tolist()),)
-            self.arrays.append(value)
+            # A transpose is known by its memory, which hashing then need not copy.
+            self.arrays.append(value.T if value.flags.f_contiguous else value)
             return list, ((value.dtype.str, value.dtype.name, value.shape, value.strides),)
         return (list, ((value.str, value.name),)) if isinstance(value, np.dtype) else NotImplemented
 

@@ -12,14 +12,13 @@ from texelrt.kernels.attention.common import Axes
 from texelrt.kernels.kernel import Capabilities
 from texelrt.kernels.sums import Split, Units
 from texelrt.kernels.tiles import Tile, runs_along_depth
-from texelrt.kernels.tilings import size_class
+from texelrt.kernels.tilings import CORE_REGISTERS, size_class
 from texelrt.primitives.tensor import Attention
 from texelrt.sizes.size import hint
 
 _ON_MATRIX_UNITS = [Split(down, 1) for down in (1, 2, 4, 8, 16)]
 _IN_REGISTERS = [Split(*s) for s in itertools.product((4, 8, 16, 32), (4, 8, 16))]
 _OTHER_REGISTERS = 20
-_CORE_REGISTERS = 65536
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def _fitting(head: Head, capabilities: Capabilities, units: Units) -> list[Block
         if 32 <= units.threads(blocking.split) <= capabilities.invocations
         and _shared_bytes(head, capabilities, units, blocking)
         <= capabilities.shared_for(units.threads(blocking.split))
-        and _registers(head, units, blocking) * units.threads(blocking.split) <= _CORE_REGISTERS
+        and _registers(head, units, blocking) * units.threads(blocking.split) <= CORE_REGISTERS
     ]
     least = min((_registers(head, units, blocking) for blocking in possible), default=0)
     return [x for x in possible if _registers(head, units, x) <= max(least, capabilities.registers)]
@@ -179,7 +178,7 @@ def _time(
     resident = min(
         groups,
         capabilities.shared_bytes // _shared_bytes(head, capabilities, units, blocking),
-        max(1, _CORE_REGISTERS // (threads * _registers(head, units, blocking))),
+        max(1, CORE_REGISTERS // (threads * _registers(head, units, blocking))),
     )
     loaded = columns * (channels + outputs) + bool(step) * rows * channels
     reread = columns * (channels + outputs) * split.rows
