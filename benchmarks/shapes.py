@@ -140,7 +140,7 @@ def _arguments() -> Namespace:
     firsts, warm = [(1, 1), (1, 16), (32, 256)], [(1, 8), (2, 40), (8, 128), (32, 200)]
     add("--first", type=_shape, nargs="+", default=firsts, help="a session starts with each")
     add("--warm", type=_shape, nargs="+", default=warm, help="repeated after the random ones")
-    add("--seconds", type=float, default=3, help="for which each of those is repeated")
+    add("--seconds", type=float, default=5, help="of repeats: a background plan takes one or two")
     return parser.parse_args()
 
 
