@@ -13,7 +13,7 @@ from benchmarks.browser import PageError
 from texelrt.web.planning import in_browser
 
 PARTS = 16
-LEAST_PASSED = 1  # which docs/browser.md states
+LEAST_PASSED = 1645  # which docs/browser.md states
 
 pytestmark = pytest.mark.models
 
@@ -75,3 +75,9 @@ def test_each_case_that_exports(site, part, passed):
     print(f"part {part}: {count} passed", found)
     assert not found
     passed[part] = count
+
+
+def test_the_count_that_the_manual_gives(passed):
+    if len(passed) < PARTS:
+        pytest.skip("this process did not run every part")
+    assert sum(passed.values()) >= LEAST_PASSED
