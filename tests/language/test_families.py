@@ -110,3 +110,13 @@ def test_activations_too_large_for_halves(tmp_path):
     with load(folder, precision="f16") as model, warned:
         assert relative_error(model.logits(IDS), logits_of(reference, IDS)) < 1e-2
         assert list(model.generate(IDS, temperature=0, max_tokens=3)) == greedy(reference, IDS, 3)
+
+
+@slow
+def test_a_window_over_prompts_long_enough_to_skip_keys(tmp_path):
+    """The second part of the prompt comes after 512 tokens in the cache."""
+    settings = {**GEMMA, **MIXED, "sliding_window": 70, "max_position_embeddings": 1024}
+    reference, ids = network("gemma3_text", **settings), some_ids(700)
+    with load(save_folder(reference, tmp_path)) as model:
+        assert relative_error(model.logits(ids), logits_of(reference, ids)) < 1e-4
+        assert list(model.generate(ids, max_tokens=4, temperature=0)) == greedy(reference, ids, 4)
