@@ -169,3 +169,22 @@ def test_a_softmax_that_is_written_out(summed, fuses):
     powers = np.exp(scores - scores.max(-1, keepdims=True))
     assert (len(keys) == 1) == fuses
     assert relative_error(got, powers / powers.sum(summed, keepdims=True) @ feeds["v"]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["tgl", "h100"])
+@pytest.mark.parametrize("keys", [16, 32, 96])
+def test_values_past_the_last_key_are_not_read(monkeypatch, name, keys):
+    """Whole steps of a tile lie past the end, where the next head's values are."""
+
+    def choices(target, kernel):
+        units = Units.best(target.capabilities, kernel.core.halves)
+        split = Split(1, 1) if units.subgroup else Split(4, 16)
+        rows, columns = units.shape[0] * split.rows, units.shape[1] * split.columns
+        return [Blocking(rows, 64, columns, split, 32 if units.subgroup else 8)]
+
+    monkeypatch.setattr(ComputeTarget, "choices", choices)
+    feeds, precision = inputs(5, keys, 16), "f16" if DEVICES[name].matrix else "f32"
+    want = exact(feeds)
+    feeds["v"][:, 1] = np.nan
+    got, _ = shaders_run(simulated(fused(feeds), DEVICES[name], precision=precision), feeds)
+    assert relative_error(got[:, 0], want[:, 0]) < LIMITS[precision]

@@ -113,6 +113,7 @@ class Loader:
     ) -> None:
         self.context, self.expr, self.outer = context, expr, outer
         self.rows, self.depth, self.tile = rows, depth, tile
+        self.reach = tile.depth  # fetches go up to the next multiple of this, along the depth
         self.watch = halves.Watch(context)
         self.count = tile.lines * tile.vectors_in_line
         me, threads = context.thread(), context.b.workgroup
@@ -135,7 +136,7 @@ class Loader:
         masks: list[Value] = []
         for row, depth in self.corners:
             rows = self._rows(first_row + row)
-            depths = self._along(self.depth, first_depth + depth, tile.depth, tile.along_depth)
+            depths = self._along(self.depth, first_depth + depth, self.reach, tile.along_depth)
             for (at_row, real_row), (at_depth, real_depth) in zip(rows, depths, strict=True):
                 lanes.append({**self.outer, **at_row, **at_depth})
                 masks.append(real_row & real_depth)

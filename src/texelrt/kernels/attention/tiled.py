@@ -67,6 +67,7 @@ class _Block:
             Loader(context, expr, outer, *axes, tile)
             for expr, axes, tile in zip(source.exprs, self.axes.of_operands, operands, strict=False)
         )
+        self.values.reach = blocking.keys  # also where they come in shorter steps
         self.scores, self.result = (
             units.sums(context, self.memory, blocking.queries, columns, blocking.split)
             for columns in (blocking.keys, blocking.outputs)
