@@ -69,11 +69,31 @@ def vit():
     return model, lambda pixels: model(pixels).logits, examples, {"pixels": {0: "batch"}}
 
 
+# The published backbone has timm's names. With transformers' own ResNet, timm is not needed.
+_RESNET_NAMES = {
+    r"model\.conv1\.": "model.embedder.embedder.convolution.",
+    r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    **{rf"layer{n + 1}\.": f"encoder.stages.{n}.layers." for n in range(4)},
+    **{rf"conv{n + 1}\.": f"layer.{n}.convolution." for n in range(3)},
+    **{rf"bn{n + 1}\.": f"layer.{n}.normalization." for n in range(3)},
+    r"downsample\.0\.": "shortcut.convolution.",
+    r"downsample\.1\.": "shortcut.normalization.",
+}
+
+
 @exported
 def detr():
-    from transformers import DetrForObjectDetection
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
-    model = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    config = DetrConfig.from_pretrained("facebook/detr-resnet-50")
+    config.backbone_config = ResNetConfig(out_indices=[1, 2, 3, 4])
+    model, loading = DetrForObjectDetection.from_pretrained(
+        "facebook/detr-resnet-50",
+        config=config,
+        key_mapping=_RESNET_NAMES,
+        output_loading_info=True,
+    )
+    assert not loading["missing_keys"]
 
     def call(pixels, mask):
         result = model(pixels, mask)
