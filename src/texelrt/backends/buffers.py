@@ -110,6 +110,7 @@ class Numbers(NamedTuple):
     sizes: list[int]  # in bytes; `Parameters.size_of` says which is whose
     shapes: list[tuple[int, ...]]  # of the outputs
     stored: int  # the bytes that the kernels write
+    grids: bytes  # equal for shapes whose steps all have the same grids
 
 
 class Parameters:
@@ -122,6 +123,7 @@ class Parameters:
         self._starts: dict[tuple[int, ...], int] = {}
         self.uniforms = [self._block(step.uniforms or [plan.one], aligned) for step in plan.steps]
         self.grids = [self._block([*step.grid, plan.one], int) for step in plan.steps]
+        self._of_grids = np.unique([self._positions(step.grid) for step in plan.steps])
         self.bytes, self._narrow = aligned(4 * len(self._slots)), len(self._dims)
         sizes: dict[int, int] = {}  # layers repeat, so few are distinct
         self.size_of = {t: sizes.setdefault(t.bytes, len(sizes)) for t in tensors}
@@ -152,7 +154,9 @@ class Parameters:
         if max(narrow) >= 2**31 or min(narrow) < -(2**31):
             raise InputError("a size of this run does not fit in 32 bits")
         shapes = [tuple([values[at] for at in shape]) for shape in self._shapes]
-        return Numbers(np.array(narrow, np.int32)[self._take], sizes, shapes, values[-1])
+        words = np.array(narrow, np.int32)
+        grids = words[self._of_grids].tobytes()
+        return Numbers(words[self._take], sizes, shapes, values[-1], grids)
 
     def grown(self, room: Sequence[int], numbers: Numbers) -> list[int]:
         """The bytes to set aside for each size, so that these numbers fit too."""

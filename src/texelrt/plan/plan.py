@@ -17,6 +17,7 @@ from texelrt.plan.loops import ordered_by_loop
 from texelrt.plan.pieces import Cuts
 from texelrt.plan.precision import Precision, assign
 from texelrt.plan.saved import Recipe, SavedSchedules
+from texelrt.plan.splitting import split_products
 from texelrt.plan.updates import Updates, write_in_place
 from texelrt.primitives.loops import Loop
 from texelrt.primitives.tensor import Attention, Known, Tensor
@@ -70,6 +71,8 @@ def make_plan(
 ) -> Plan:
     """`outputs` are distinct, computed and not empty."""
     updates = updates or Updates()
+    if merge and target.cooperates:
+        split_products([*outputs, *updates.roots], target.capabilities)
     assign(
         [*outputs, *updates.roots], precision, multiplies_halves=bool(target.capabilities.matrix)
     )

@@ -102,7 +102,7 @@ class Feeds:
         return fed
 
     def _prefix(self, name: str, value: Prefix, shape: list[Dim]) -> Tensor:
-        room = self._scope.symbol(value.sizes[-1])
+        room = self._axis(value.sizes[-1], "\0room")
         whole = Tensor(resized(shape, value.axis, room), value.dtype, Fed(name))
         whole.storage = value.whole.storage
         view = tensor(shape, value.dtype, lambda *at: whole[at])

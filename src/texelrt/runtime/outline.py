@@ -15,10 +15,24 @@ from texelrt.runtime.feeds import Pattern
 
 DRAW = "\0draw"  # two words: the number of the run, and a seed for the nodes that have none
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_APPENDING = {  # with the places of their pasts among their inputs
+    "Attention": slice(4, 5),
+    "Concat": slice(0, 1),
+    "GroupQueryAttention": slice(3, 5),
+    "MultiHeadAttention": slice(6, 8),
+}
 
 
 def is_control(node: Node) -> bool:
     return not node.domain and node.op_type in ("If", "Loop", "Scan")
+
+
+def _pasts(nodes: Sequence[Node], inputs: Collection[str], outputs: Collection[str]) -> list[str]:
+    """The inputs that seem to be a decoder's cache: a node gives each back with more after it."""
+    found = (n for n in nodes if n.op_type in _APPENDING and any(x in outputs for x in n.outputs))
+    return [
+        name for node in found for name in node.inputs[_APPENDING[node.op_type]] if name in inputs
+    ]
 
 
 class Outline:
@@ -57,8 +71,22 @@ class Outline:
             name: at for at, node in enumerate(self.nodes) for name in node_reads(node)
         }
         self.last_use |= dict.fromkeys(outputs, len(self.nodes))
+        self._pasts = _pasts(self.nodes, set(self.inputs), self.output_set)
         self._host_constants: dict[str, Any] = {}
         self._draw: Any = None  # the random state, once a node has asked for it
+
+    def patterns_for(self, values: Mapping[str, Any]) -> Mapping[str, Pattern]:
+        """A decoder's step has a plan for one token, in which its products take vectors."""
+        shapes = {name: getattr(values.get(name), "shape", ()) for name in self.inputs}
+        if not any(len(shapes[name]) == 4 and all(shapes[name]) for name in self._pasts):
+            return self.patterns
+        patterns = dict(self.patterns)
+        for name, shape in shapes.items():
+            if len(pattern := patterns.get(name, ())) == len(shape):
+                count = 1 if len(shape) > 2 and name in self._pasts else 2  # batch, and length
+                ones = (1 if n == 1 else x for n, x in zip(shape[:count], pattern, strict=False))
+                patterns[name] = (*ones, *pattern[count:])
+        return patterns
 
     def is_constant(self, name: str) -> bool:
         return name in self.constants or name in self.constant_nodes or name in self.inherited

@@ -42,6 +42,7 @@ class Tracer(Lowerer):
         self.scope = Scope()
         self.scope.steering = {} if program.context.replans else None
         self.feeds = Feeds(self.scope, program.context.literal_sizes)
+        self._patterns = program.patterns_for(values)
         # A tensor, or what the host folded, which need not have a GPU form.
         self.results: dict[str, Any] = {}
         self.fed: dict[str, Tensor] = {}
@@ -116,9 +117,8 @@ class Tracer(Lowerer):
     def tensor(self, name: str) -> Tensor:
         if name not in self.results and name in self.values:
             if name not in self.fed:
-                self.fed[name] = self.feeds.tensor(
-                    name, self.values[name], self.program.patterns.get(name)
-                )
+                pattern = self._patterns.get(name)
+                self.fed[name] = self.feeds.tensor(name, self.values[name], pattern)
             return self.fed[name]
         value = self.known(name)
         if not isinstance(value, Tensor | np.ndarray):

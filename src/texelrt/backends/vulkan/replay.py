@@ -55,9 +55,9 @@ class _Recording:
 
     def __init__(self, queue: Queue, pipelines: list[Pipeline]) -> None:
         self.sets = DescriptorSets(queue.gpu, pipelines)
-        # Literal grids save a little in each dispatch, and most sessions see one shape.
+        # Literal grids save a little in each dispatch, and most sessions see one set of them.
         self.any_shape, self.one_shape = queue.allocate(), queue.allocate()
-        self.symbols: Sequence[int] | None = None  # of that one shape; None if it serves all
+        self.grids = b""  # of that one shape
         self.phases: list[Phase] = []
         # Of loops or phases: commands by their first step, their number of turns and their grids.
         self.pieces: dict[tuple[int, int, bytes], Any] = {}
@@ -182,7 +182,7 @@ class Replay:
         self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None]
     ) -> list[Any]:
         recording, copies = self._recording, self._placing.copies(feeds, kept)
-        literal = recording.symbols is None or recording.symbols == self._symbols
+        literal = recording.grids == self._placing.numbers.grids
         if self._pace.order.loops:
             self._main = self._pieces()
         else:
@@ -322,8 +322,8 @@ class Replay:
         recording.phases = []
         if not self._pace.order.loops:
             self._record(recording.one_shape, literal=True)
-            recording.symbols = None if all(self._grids) else self._symbols
-            if recording.symbols is not None:
+            recording.grids = self._placing.numbers.grids
+            if not all(self._grids):
                 self._record(recording.any_shape)
         self._shared.stats.recordings += 1
         self._bindings.add(spots, recording)
