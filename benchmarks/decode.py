@@ -1,26 +1,36 @@
 """SmolLM2-135M decoding in f16 with its KV cache on the device, beside PyTorch CUDA eager.
 
-Each step brings the likeliest token to the host. Every runner is then fed the same seeded token,
-so that all their logits can be checked against onnxruntime's CPU in f32.
+Each step brings the likeliest token to the host. The ONNX graph and PyTorch are then fed the same
+seeded token, so that all their logits can be checked against onnxruntime's CPU in f32.
+`LanguageModel` runs a GGUF file of the same shapes. It reads back only the token that it chose, and
+goes on from that, so its tokens are checked against NumPy.
 """
 
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks import command, llama
+from benchmarks import command, gguf_files, llama
 from benchmarks.isolation import Failure, measure_each
+from benchmarks.language import SHORTFALL_LIMIT
 from benchmarks.llama import Sizes
 from benchmarks.report import table
 from benchmarks.workloads import ERROR_LIMITS, Array, relative_error
 
 PROMPT = 16
 FIRST = 2  # tokens after the prompt, during which a runner may still compile
+RATIOS = {
+    ("torch-eager", "texelrt"): "\nPyTorch takes {:.2f} times as long as texelrt",
+    ("texelrt", "LanguageModel"): "\nThe ONNX graph takes {:.2f} times as long as LanguageModel",
+}
 Record = dict[str, Any]
 
 
@@ -94,6 +104,31 @@ def on_texelrt(sizes: Sizes, tokens: Array, passes: int, backend: str) -> Iterat
     }
 
 
+def on_language_model(
+    sizes: Sizes, tokens: Array, passes: int, backend: str
+) -> Iterator[Record | None]:
+    import texelrt
+
+    shape = replace(gguf_files.SHAPES["135M"], layers=sizes.layers)
+    prompt, answers = tokens[0, :PROMPT].tolist(), []
+    ids: list[int] = []
+
+    def step(start: int, end: int) -> None:
+        if not start:
+            ids[:], answers[:] = prompt, [model.generate(prompt, temperature=0)]
+        ids.append(next(answers[0]))
+
+    with tempfile.TemporaryDirectory() as folder:
+        gguf_files.write(path := Path(folder, "llama.gguf"), shape, "F16")
+        model = texelrt.LanguageModel(path, backend=backend, strict=True, cache_dir="")
+        for _ in range(2):  # the second prompt is mostly in the cache, and may need another plan
+            _timed(step, PROMPT + FIRST)
+    yield None
+    _, record = _measured(step, tokens.size, passes)
+    shortfall = gguf_files.shortfall(shape, "F16", ids, len(ids) - PROMPT)
+    yield record | {"dispatches a token": model.stats.dispatches, "worst shortfall": shortfall}
+
+
 def on_torch(sizes: Sizes, tokens: Array, passes: int, device: str) -> Iterator[Record | None]:
     import torch
     from transformers import DynamicCache, LlamaConfig, LlamaModel
@@ -146,10 +181,11 @@ def main() -> int:
     sizes = Sizes(args.layers)
     tokens = np.random.default_rng(0).integers(0, sizes.vocabulary, (1, PROMPT + args.tokens))
     tasks = {"texelrt": partial(on_texelrt, sizes, tokens, args.passes, args.backend)}
+    tasks["LanguageModel"] = partial(on_language_model, sizes, tokens, args.passes, args.backend)
     if args.torch_device:
         tasks["torch-eager"] = partial(on_torch, sizes, tokens, args.passes, args.torch_device)
     expected, *outcomes = measure_each(
-        [partial(reference, sizes, tokens), *tasks.values()], 3, args.timeout
+        [partial(reference, sizes, tokens), *tasks.values()], 4, args.timeout
     )
     if isinstance(expected, Failure):
         print(f"onnxruntime: {expected.reason}", file=sys.stderr)
@@ -159,19 +195,25 @@ def main() -> int:
         if isinstance(outcome, Failure):
             print(f"{name}: {outcome.reason}", file=sys.stderr)
         else:
-            error = max(map(relative_error, outcome.pop("logits"), expected))
-            speed = 1e3 * args.tokens / outcome["ms"]
-            records[name] = {"tokens a second": speed, "worst error": error} | outcome
+            records[name] = {"tokens a second": 1e3 * args.tokens / outcome["ms"]}
+            if "logits" in outcome:
+                errors = map(relative_error, outcome.pop("logits"), expected)
+                records[name]["worst error"] = max(errors)
+            records[name] |= outcome
     rows = [
         [key, *(f"{record[key]:.4g}" if key in record else "" for record in records.values())]
-        for key in next(iter(records.values()), {})
+        for key in dict.fromkeys(key for record in records.values() for key in record)
     ]
     print(table([[f"{args.tokens} tokens, f16", *records], *rows]))
-    if len(records) == 2:
-        ratio = records["torch-eager"]["ms"] / records["texelrt"]["ms"]
-        print(f"\nPyTorch takes {ratio:.2f} times as long as texelrt")
+    for (slower, faster), text in RATIOS.items():
+        if slower in records and faster in records:
+            print(text.format(records[slower]["ms"] / records[faster]["ms"]))
     command.write_json(args.json, records)
-    wrong = "texelrt" not in records or records["texelrt"]["worst error"] > ERROR_LIMITS["f16"]
+    wrong = not (
+        records.keys() >= {"texelrt", "LanguageModel"}
+        and records["texelrt"]["worst error"] <= ERROR_LIMITS["f16"]
+        and records["LanguageModel"]["worst shortfall"] <= SHORTFALL_LIMIT
+    )
     if wrong:
         print("\ntexelrt failed or missed its error limit")
     return int(wrong)

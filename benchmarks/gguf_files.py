@@ -149,3 +149,9 @@ def reference_logits(shape: Shape, kind: str, ids: list[int], last: int) -> Arra
         gate, up = linear(h, f"{block}.ffn_gate"), linear(h, f"{block}.ffn_up")
         x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{block}.ffn_down")
     return linear(norm(x[-last:], "output_norm"), "token_embd" if shape.tied else "output")
+
+
+def shortfall(shape: Shape, kind: str, ids: list[int], count: int) -> float:
+    """How far the last ids' logits are below the best, at worst, in standard deviations."""
+    logits = reference_logits(shape, kind, ids[:-1], count)
+    return float(((logits.max(1) - logits[np.arange(count), ids[-count:]]) / logits.std(1)).max())

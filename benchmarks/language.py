@@ -88,10 +88,7 @@ def on_texelrt(path: Path, args: argparse.Namespace) -> Iterator[dict[Any, Recor
 
 def shortfall(name: str, record: Record, most: int) -> float | None:
     (shape, kind), ids, count = name.split("-"), record["ids"], record["chosen"]
-    if len(ids) > most:
-        return None
-    logits = gguf_files.reference_logits(SHAPES[shape], kind, ids[:-1], count)
-    return float(((logits.max(1) - logits[np.arange(count), ids[-count:]]) / logits.std(1)).max())
+    return None if len(ids) > most else gguf_files.shortfall(SHAPES[shape], kind, ids, count)
 
 
 def llama_command(path: Path, args: argparse.Namespace, **options: Any) -> list[str]:

@@ -64,7 +64,7 @@ def seeded_weights(sizes: Sizes) -> dict[str, Array]:
         return dict(zip(shapes, pool.map(draw, range(len(shapes)), shapes), strict=True))
 
 
-class _Builder:
+class Builder:
     def __init__(self, sizes: Sizes, weights: Mapping[str, Array], dtype: Any) -> None:
         self.sizes, self.weights, self.dtype = sizes, weights, dtype
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
@@ -95,6 +95,10 @@ class _Builder:
         options = {"outputs": outputs, "epsilon": epsilon, "domain": MICROSOFT}
         return self.node("SkipSimplifiedLayerNormalization", x, branch, gain, **options), outputs[3]
 
+    def projections(self, x: str, name: str) -> tuple[list[str], bool]:
+        """Queries, keys and values, and whether they are yet to be rotated."""
+        return [self.linear(x, f"{name}.{part}_proj") for part in "qkv"], True
+
     def attention(self, x: str, at: int) -> str:
         sizes, name = self.sizes, f"model.layers.{at}.self_attn"
         element = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
@@ -104,16 +108,17 @@ class _Builder:
             for part in ("key", "value"):
                 ports.append(helper.make_tensor_value_info(f"{side}.{at}.{part}", element, shape))
         past, present = ([port.name for port in ports[-2:]] for _, ports in sides)
+        parts, rotates = self.projections(x, name)
         y = self.node(
             "GroupQueryAttention",
-            *(self.linear(x, f"{name}.{part}_proj") for part in "qkv"),
+            *parts,
             *past,
             *("last_places", "total", "cos", "sin"),
             outputs=[name, *present],
             domain=MICROSOFT,
             num_heads=sizes.heads,
             kv_num_heads=sizes.shared_heads,
-            do_rotary=1,
+            do_rotary=int(rotates),
         )
         return self.linear(y, f"{name}.o_proj")
 
@@ -133,22 +138,30 @@ class _Builder:
         total = self.node("Shape", "attention_mask", start=1)
         self.node("Cast", total, outputs=["total"], to=TensorProto.INT32)
 
+    def build(self) -> onnx.ModelProto:
+        sizes, graph, port = self.sizes, self.graph, helper.make_tensor_value_info
+        graph.input.append(port("input_ids", TensorProto.INT64, ["batch", "length"]))
+        graph.input.append(port("attention_mask", TensorProto.INT64, ["batch", "present_length"]))
+        graph.output.append(
+            port("logits", TensorProto.FLOAT, ["batch", "length", sizes.vocabulary])
+        )
+        self.places()
+        table = self.constant(EMBEDDING, self.weights[EMBEDDING])
+        x, branch = self.node("Gather", table, "input_ids"), None
+        for at in range(sizes.layers):
+            layer = f"model.layers.{at}"
+            y, x = self.norm(x, branch, f"{layer}.input_layernorm")
+            y, x = self.norm(x, self.attention(y, at), f"{layer}.post_attention_layernorm")
+            branch = self.mlp(y, f"{layer}.mlp")
+        y = self.norm(x, branch, "model.norm")[0]
+        logits = self.node("MatMul", y, self.node("Transpose", table))
+        self.node("Cast", logits, outputs=["logits"], to=TensorProto.FLOAT)
+        return self.model
+
 
 def to_onnx(sizes: Sizes, weights: Mapping[str, Array], dtype: Any) -> onnx.ModelProto:
     """Its outputs are the logits, as float32, and then the cache in the order of the inputs."""
-    b, port = _Builder(sizes, weights, dtype), helper.make_tensor_value_info
-    b.graph.input.append(port("input_ids", TensorProto.INT64, ["batch", "length"]))
-    b.graph.input.append(port("attention_mask", TensorProto.INT64, ["batch", "present_length"]))
-    b.graph.output.append(port("logits", TensorProto.FLOAT, ["batch", "length", sizes.vocabulary]))
-    b.places()
-    x, branch = b.node("Gather", b.constant(EMBEDDING, weights[EMBEDDING]), "input_ids"), None
-    for at in range(sizes.layers):
-        y, x = b.norm(x, branch, f"model.layers.{at}.input_layernorm")
-        y, x = b.norm(x, b.attention(y, at), f"model.layers.{at}.post_attention_layernorm")
-        branch = b.mlp(y, f"model.layers.{at}.mlp")
-    logits = b.node("MatMul", b.norm(x, branch, "model.norm")[0], b.node("Transpose", EMBEDDING))
-    b.node("Cast", logits, outputs=["logits"], to=TensorProto.FLOAT)
-    return b.model
+    return Builder(sizes, weights, dtype).build()
 
 
 def empty_cache(sizes: Sizes, dtype: Any) -> dict[str, Any]:

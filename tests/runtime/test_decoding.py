@@ -1,5 +1,7 @@
 import numpy as np
-from support.gpu_tools import expected, open_session, relative_error
+import pytest
+from support.decoders import SIZES, STYLES, decoder
+from support.gpu_tools import expected, open_session, reference, relative_error
 
 from benchmarks import llama
 
@@ -24,3 +26,65 @@ def test_decoding_builds_one_plan_with_attention_fused():
         assert session.stats.plans_built == 2
         keys = [kernel.key for kernel in session.profile(given).kernels]
     assert sum(key.startswith("attention_") and "_join_" not in key for key in keys) == sizes.layers
+
+
+class Pair:
+    """Runs a step on the device and in onnxruntime, each from its own past, and compares them."""
+
+    def __init__(self, style, session, dtype=np.float32):
+        self.session, self.peer, self.style = session, reference(decoder(style)), style
+        self.dtype, self.tolerance = dtype, 1e-5 if dtype == np.float32 else 1e-2
+        self.names = list(llama.empty_cache(SIZES, dtype))
+        self.kept = [port.name for port in session.get_outputs()[1:]]
+
+    def start(self, batch):
+        shape = batch, SIZES.shared_heads, 0, SIZES.head
+        return [[np.zeros(shape, dtype)] * len(self.names) for dtype in (self.dtype, np.float32)]
+
+    def step(self, pasts, ids, padding=0):
+        """The last row of the batch is shorter by `padding`."""
+        ids = np.array(ids)
+        start = pasts[1][0].shape[2]
+        mask = np.ones((len(ids), start + ids.shape[1]), np.int64)
+        mask[-1, mask.shape[1] - padding :] = 0
+        feeds = {"input_ids": ids, "attention_mask": mask}
+        if self.style.rotary_nodes:
+            places = np.arange(ids.shape[1])[None].repeat(len(ids), 0)
+            feeds["position_ids"] = mask.sum(1, keepdims=True) - 1 + places if start else places
+        ours, theirs = (feeds | dict(zip(self.names, past, strict=True)) for past in pasts)
+        logits, *present = self.session.run(None, ours, on_device=self.kept)
+        want, *wanted = self.peer.run(None, theirs)
+        real = mask[:, start:] > 0 if not start else slice(None)
+        assert relative_error(logits[real], want[real]) < self.tolerance
+        self.compare([present, wanted], mask)
+        return present, wanted
+
+    def compare(self, pasts, mask=None):
+        for got, want in zip(*pasts, strict=True):
+            real = 1 if mask is None else mask[:, None, :, None]
+            assert relative_error(got.numpy() * real, want * real) < self.tolerance
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_a_token_takes_few_dispatches_and_a_past_may_be_used_twice(name):
+    style, dtype = STYLES[name], np.float16 if name in ("llama", "qwen3") else np.float32
+    with open_session(decoder(style, dtype)) as session:
+        pair = Pair(style, session, dtype)
+        past = pair.step(pair.start(1), [[1, 2, 3]])
+        past = pair.step(pair.step(past, [[4]]), [[5]])
+        first, second = pair.step(past, [[6]]), pair.step(past, [[7]])
+        for each in (past, first, second):
+            pair.step(each, [[8]])
+            pair.compare(each)
+        assert session.stats.dispatches <= 12 + SIZES.layers * (10 if style.head_norms else 8)
+        assert session.stats.plans_built == 2
+
+
+@pytest.mark.parametrize("name", ["qwen2", "positions"])
+def test_a_decoder_goes_from_one_row_to_a_padded_batch_and_back(name):
+    with open_session(decoder(STYLES[name])) as session:
+        pair = Pair(STYLES[name], session)
+        for batch, padding in [(1, 0), (2, 0), (2, 2), (1, 1), (1, 0)]:
+            past = pair.step(pair.start(batch), [[1, 2, 3, 4], [5, 6, 7, 8]][:batch], padding)
+            for token in range(3):
+                past = pair.step(past, [[token], [9 + token]][:batch], padding)

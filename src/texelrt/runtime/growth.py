@@ -42,7 +42,8 @@ class Prefix:
         return length <= self.sizes[-1] and self._claim.pop(0, False)
 
     def numpy(self) -> Array:
-        return np.ascontiguousarray(self.whole.numpy()[tuple(map(slice, self.shape))])
+        with np.errstate(over="ignore", invalid="ignore"):  # the room after it may hold anything
+            return np.ascontiguousarray(self.whole.numpy()[tuple(map(slice, self.shape))])
 
 
 def _resized(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:

@@ -27,12 +27,26 @@ def is_control(node: Node) -> bool:
     return not node.domain and node.op_type in ("If", "Loop", "Scan")
 
 
-def _pasts(nodes: Sequence[Node], inputs: Collection[str], outputs: Collection[str]) -> list[str]:
-    """The inputs that seem to be a decoder's cache: a node gives each back with more after it."""
-    found = (n for n in nodes if n.op_type in _APPENDING and any(x in outputs for x in n.outputs))
-    return [
-        name for node in found for name in node.inputs[_APPENDING[node.op_type]] if name in inputs
-    ]
+def _pasts(nodes: Sequence[Node], outputs: frozenset[str]) -> dict[str, int]:
+    """What seems to be a decoder's cache, with the axis along which a node makes it longer."""
+    return {
+        name: node.attributes.get("axis", -2)
+        for node in nodes
+        if node.op_type in _APPENDING and not outputs.isdisjoint(node.outputs)
+        for name in node.inputs[_APPENDING[node.op_type]]
+    }
+
+
+def _for_a_step(pattern: Pattern, shape: tuple[int, ...], grows: int | None) -> Pattern:
+    """A batch or a length of 1 is fixed, and so are a past's heads and channels."""
+    if grows is None:
+        fixed = [size == 1 and axis < 2 for axis, size in enumerate(shape)]
+    else:
+        fixed = [
+            axis != grows % len(shape) and (axis > 0 or size == 1)
+            for axis, size in enumerate(shape)
+        ]
+    return tuple(size if fix else x for size, fix, x in zip(shape, fixed, pattern, strict=True))
 
 
 class Outline:
@@ -71,22 +85,21 @@ class Outline:
             name: at for at, node in enumerate(self.nodes) for name in node_reads(node)
         }
         self.last_use |= dict.fromkeys(outputs, len(self.nodes))
-        self._pasts = _pasts(self.nodes, set(self.inputs), self.output_set)
+        self._pasts = _pasts(self.nodes, self.output_set)
         self._host_constants: dict[str, Any] = {}
         self._draw: Any = None  # the random state, once a node has asked for it
 
     def patterns_for(self, values: Mapping[str, Any]) -> Mapping[str, Pattern]:
         """A decoder's step has a plan for one token, in which its products take vectors."""
         shapes = {name: getattr(values.get(name), "shape", ()) for name in self.inputs}
-        if not any(len(shapes[name]) == 4 and all(shapes[name]) for name in self._pasts):
+        pasts = {name: axis for name, axis in self._pasts.items() if len(shapes.get(name, ())) > 3}
+        if not any(all(shapes[name]) for name in pasts):
             return self.patterns
-        patterns = dict(self.patterns)
-        for name, shape in shapes.items():
-            if len(pattern := patterns.get(name, ())) == len(shape):
-                count = 1 if len(shape) > 2 and name in self._pasts else 2  # batch, and length
-                ones = (1 if n == 1 else x for n, x in zip(shape[:count], pattern, strict=False))
-                patterns[name] = (*ones, *pattern[count:])
-        return patterns
+        return self.patterns | {
+            name: _for_a_step(self.patterns[name], shape, pasts.get(name))
+            for name, shape in shapes.items()
+            if name in self.patterns and len(self.patterns[name]) == len(shape)
+        }
 
     def is_constant(self, name: str) -> bool:
         return name in self.constants or name in self.constant_nodes or name in self.inherited

@@ -363,7 +363,8 @@ def is_multiple(dim: Dim, factor: int) -> bool:
         rest = exact_quotient(dim, size)
         if rest is not None and content(rest) * known % factor == 0:
             return True
-    return False
+    parts = [dim.scope.make({term: times}) for term, times in dim.terms.items()]
+    return len(parts) > 1 and all(is_multiple(part, factor) for part in parts)
 
 
 def guard_multiple(dim: Dim, factor: int) -> bool:
