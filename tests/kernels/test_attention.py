@@ -95,6 +95,28 @@ def test_keys_are_skipped_only_where_they_have_no_weight(kind, name, queries):
     assert relative_error(got, exact(feeds, feeds["mask"])) < LIMITS[precision]
 
 
+@pytest.mark.parametrize(
+    ("upper", "dropped", "kernels"), [(0, LOWEST, 1), (0, -3, 3), (1, LOWEST, 1)]
+)
+def test_a_triangle_that_is_spelled_in_numbers_is_a_band(upper, dropped, kernels):
+    feeds, node = inputs(270, 270, 16, heads=2, shared=2), helper.make_node
+    model = spelled(feeds)
+    constants = {"one": 1, "zero": 0, "low": dropped}
+    steps = [
+        *(node("Constant", [], [name], value_float=float(x)) for name, x in constants.items()),
+        node("Constant", [], ["square"], value_ints=[270, 270]),
+        node("Expand", ["one", "square"], ["ones"]),
+        node("Trilu", ["ones"], ["triangle"], upper=upper),
+        node("Equal", ["triangle", "zero"], ["hidden"]),
+        node("Where", ["hidden", "low", "zero"], ["mask"]),
+    ]
+    model.graph.node.extend(steps)
+    got, keys = shaders_run(simulated(model, DEVICES["tgl"]), feeds)
+    triangle = np.tri(270).T if upper else np.tri(270)
+    assert relative_error(got, exact(feeds, np.where(triangle, 0, dropped))) < LIMITS["f32"]
+    assert len(keys) == kernels
+
+
 def test_masked_keys_are_not_read():
     feeds = inputs(20, 600, 16)
     want = exact(feeds, np.where(np.arange(600) <= np.arange(20)[:, None], 0, -np.inf))

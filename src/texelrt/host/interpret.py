@@ -27,6 +27,7 @@ class Interpreter:
     def __init__(self, run: Callable[[Node, Mapping[str, Any]], dict[str, Any]]) -> None:
         self._run = run
         self.memo: dict[Any, Any] = {}
+        self.has_teams = False
 
     def run(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
         entry = OPS[node.domain, node.op_type]

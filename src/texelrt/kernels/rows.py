@@ -17,7 +17,7 @@ from texelrt.kernels.scalars import Accumulator, Scalar
 from texelrt.kernels.team import Team
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.walk import children, largest_load
+from texelrt.primitives.walk import children, largest_load, nodes, substitute
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import Dim, ceil_div, hint, product, roughly
@@ -46,6 +46,11 @@ def _length(variables: Sequence[Var]) -> Dim:
     return product(variable.extent for variable in variables)
 
 
+def _box(statistic: Expr) -> str:
+    """As text, since comparing sizes would record guards."""
+    return str([variable.extent for variable in statistic.binds])
+
+
 def _power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
 
@@ -66,13 +71,17 @@ class _Rows:
         longest = max(self.statistics, key=lambda s: hint(_length(s.binds)))
         along = self._in_order(longest.binds)
         self.across = self._lies_across(longest, along[-1])
+        self.sweeps_columns = along == kernel.columns
+        # Long sums down the rows of a matrix, which a workgroup reads in wide strips.
+        self.in_strips = self.across and not self.sweeps_columns and len(self.statistics) > 1
         self.row_width = self._row_width()
-        self.column_width = (
-            max(2, widest(kernel) // self.row_width) if self.across else widest(kernel)
-        )
+        self.column_width = widest(kernel)
+        if self.across:
+            self.column_width = max(1 if self.in_strips else 2, widest(kernel) // self.row_width)
         self.items = _length(self.rows) // self.row_width
         self.size = self._team_size(along, capabilities)
-        self.context = ShaderContext(capabilities, max(self.size, 128))
+        least = min(256, capabilities.invocations) if self.in_strips else 128
+        self.context = ShaderContext(capabilities, max(self.size, least))
         self.teams = self.context.b.workgroup // self.size
         self.results: dict[Expr, Sequence[Scalar]] = {}
         self.kept: dict[tuple[Var, ...], tuple[Emitter, list[Value]]] = {}
@@ -89,25 +98,41 @@ class _Rows:
             self.kernel.columns if set(variables) == set(self.kernel.columns) else tuple(variables)
         )
 
+    def _rounds(self) -> Iterator[list[Expr]]:
+        """Statistics that cover the same box and need none of each other share a sweep."""
+        found: list[Expr] = []
+        for statistic in self.statistics:
+            needed = nodes(statistic.args)
+            if found and (_box(statistic) != _box(found[0]) or any(x in needed for x in found)):
+                yield found
+                found = []
+            found.append(statistic)
+        yield found
+
     def _row_width(self) -> int:
         if self.across:
-            return lanes_in(self.rows[-1].extent, 4)
+            return lanes_in(self.rows[-1].extent, widest(self.kernel) if self.in_strips else 4)
         writes_pairs = self.kernel.out.storage.bits == 16 and self.kernel.variables[-1] in self.rows
         return 2 if writes_pairs else 1
 
     def _team_size(self, along: Sequence[Var], capabilities: Capabilities) -> int:
         most = min(256, capabilities.invocations)
         length = _length(along)
+        # A few long rows would wait on memory pass after pass, so they get larger teams.
+        if hint(self.items) <= capabilities.parallelism and hint(length) > 8192:
+            most = min(1024 if capabilities.registers >= 255 else 256, capabilities.invocations)
+            length = hint(length)
         if not isinstance(length, int):
-            length = 256 if roughly(length) <= 1024 else 4096
+            joins_parts = self.kernel.columns and not self.sweeps_columns and not self.across
+            length = 256 if not joins_parts and roughly(length) <= 1024 else 4096
         vectors = -(-length // lanes_in(along[-1].extent, self.column_width))
         size = _power_of_two(-(-vectors // _KEPT))
         # Enough rows keep the device busy without teams; but neighbours should read neighbours.
-        if isinstance(self.items, int) and not self.kernel.columns:
+        if isinstance(self.items, int) and not self.sweeps_columns:
             wanted = _power_of_two(capabilities.parallelism * 1024 // self.items)
             size = min(size, max(wanted, 1 if self.across else 8))
         few = isinstance(self.items, int) and self.items < 4
-        return min(size, 32 if self.across and not few else most)
+        return min(size, most if few or not self.across else 16 if self.in_strips else 32)
 
     def build(self) -> ShaderContext:
         context, b = self.context, self.context.b
@@ -119,25 +144,27 @@ class _Rows:
             item = group * self.teams + (me % self.teams if self.across else me // self.size)
             first = context.clamped(item, self.items) * self.row_width
             self.row_lanes = lanes_at(self.rows, first, self.row_width)
-            for statistic in self.statistics:
-                partial = self._partial(statistic)
-                self.results[statistic] = team.reduce(statistic.data, statistic.type, partial)
+            for together in self._rounds():
+                for statistic, partial in zip(together, self._partials(together), strict=True):
+                    self.results[statistic] = team.reduce(statistic.data, statistic.type, partial)
             with b.when(context.below(item, self.items)):
                 self._write()
         return context
 
-    def _partial(self, statistic: Expr) -> list[Scalar]:
-        """This invocation's share of a reduction, for each of its rows."""
-        b = self.context.b
-        nothing = scalars.constant(b, ex.identity(statistic.data, statistic.type))
-        totals = [Accumulator(b, nothing) for _ in self.row_lanes]
-        with self._sweep(self._in_order(statistic.binds)) as (emitter, live):
-            terms = zip(live, emitter(statistic.args[0]), strict=True)
-            values = [scalars.select(real, term, nothing) for real, term in terms]
-            for row, total in enumerate(totals):
-                mine = values[row :: self.row_width]
-                total.set(combine_all(self.context, statistic, [total.get(), *mine]))
-        return [total.get() for total in totals]
+    def _partials(self, together: Sequence[Expr]) -> list[list[Scalar]]:
+        """This invocation's share of each reduction, for each of its rows."""
+        b, binds = self.context.b, together[0].binds
+        starts = [scalars.constant(b, ex.identity(x.data, x.type)) for x in together]
+        sums = [[Accumulator(b, nothing) for _ in self.row_lanes] for nothing in starts]
+        with self._sweep(self._in_order(binds)) as (emitter, live):
+            for statistic, nothing, totals in zip(together, starts, sums, strict=True):
+                body = substitute(statistic.args[0], statistic.binds, map(Index.of, binds))
+                terms = zip(live, emitter(body), strict=True)
+                values = [scalars.select(real, term, nothing) for real, term in terms]
+                for row, total in enumerate(totals):
+                    mine = values[row :: self.row_width]
+                    total.set(combine_all(self.context, statistic, [total.get(), *mine]))
+        return [[total.get() for total in totals] for totals in sums]
 
     def _write(self) -> None:
         context, kernel = self.context, self.kernel
@@ -171,7 +198,7 @@ class _Rows:
             yield self._with_statistics(emitter), live
             return
         # Several vectors to a pass, so that their loads are in flight together.
-        each = max(1, min(_KEPT, 16 // (width * self.row_width)))
+        each = _KEPT if self.in_strips else max(1, min(_KEPT, 16 // (width * self.row_width)))
         passes = ceil_div(vectors, self.size * each)
         with context.b.loop(context.size(passes)) as counter:
             start = context.hold(counter, passes) * (self.size * each)

@@ -30,18 +30,12 @@ def widths(kernel: Kernel, capabilities: Capabilities) -> dict[Var, int] | None:
         return None
     if load is None or not is_contiguous(load, last) or not is_multiple(last.extent, 4):
         return None
-    if beside not in load.free and beside.extent == 2:  # two statistics of the same elements
-        return {beside: 2, last: 8 if _is_halves(load, last) else 4}
     if not _slides(load, beside, loop.binds[-1]):
         return None
     counts = [n for n, needs in _REGISTERS.items() if capabilities.registers >= needs]
     most = hint(kernel.size) // (4 * _BUSY * capabilities.parallelism)
     count = next((n for n in counts if n <= most and beside.extent % n == 0), 1)
     return {beside: count, last: 4} if count > 1 or terms >= _LARGE_WINDOW else None
-
-
-def _is_halves(load: Expr, variable: Var) -> bool:
-    return load.data.storage.bits == 16 and is_multiple(variable.extent, 8)
 
 
 def _slides(load: Expr, place: Var, tap: Var) -> bool:

@@ -1,7 +1,8 @@
-"""The mean and variance of groups of large planes, from one pass over the data.
+"""The mean and variance of groups of channels, for `x` of [batch, channels, ...].
 
-Each run of pixels gives the sum of its deviations from its own first value, and of their squares.
-That value is one of a few, so it is near enough to their mean that nothing much cancels.
+A small group is one row of its reader's kernel. A large one is read once, in runs of pixels, each
+of which sums its deviations from its own first value. That value is one of a few hundred at most,
+so it is near enough to their mean that nothing much cancels.
 """
 
 from __future__ import annotations
@@ -14,48 +15,90 @@ from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Need, Tensor, tensor
 from texelrt.primitives.types import FLOAT32
 from texelrt.sizes.index import Index, unflatten
-from texelrt.sizes.size import Dim, ceil_div, hint, product
+from texelrt.sizes.size import Dim, ceil_div, hint, product, same
 
-LARGE_PLANE = 256
+_LARGE_PLANE = 256
+# A workgroup reads a group's few channels from each pixel, which wastes part of every access.
+# Up to these sizes, that costs less than two more dispatches.
+_ROW_PIXELS, _ROW_ELEMENTS, _CACHED_ELEMENTS = 1024, 2**16, 2**22
+_WHOLE_ACCESS = 16  # channels
+
+_Finish = Callable[[Expr], Expr]
 
 
-def of_groups(x: Tensor, groups: Dim) -> tuple[Tensor, Tensor]:
-    """Both are [batch, groups], for `x` of [batch, channels, ...]."""
-    (batch, channels, *space), each = x.shape, x.shape[1] // groups
+def of_groups(x: Tensor, groups: Dim, finish: _Finish, teams: bool) -> list[Tensor]:
+    """The means, and `finish` of the variances. Both are [batch, groups]."""
+    each, pixels = x.shape[1] // groups, product(x.shape[2:])
+    wastes_little = hint(each) >= _WHOLE_ACCESS or hint(x.size) <= _CACHED_ELEMENTS
+    if teams and not same(each, 1) and wastes_little:
+        is_small = pixels <= min(_ROW_PIXELS, _ROW_ELEMENTS // hint(each))
+    else:
+        is_small = pixels < _LARGE_PLANE
+    return (_whole if is_small else _from_runs)(x, groups, finish)
+
+
+def _whole(x: Tensor, groups: Dim, finish: _Finish) -> list[Tensor]:
+    (batch, _, *space), each = x.shape, x.shape[1] // groups
+
+    def averaged(term: Callable[[Index, Index, Expr], Expr]) -> Tensor:
+        def element(n: Index, group: Index) -> Expr:
+            def at(member: Index, *pixel: Index) -> Expr:
+                return term(n, group, x[[n, group * each + member, *pixel]])
+
+            return ex.reduce("add", [each, *space], at) / (each * product(space))
+
+        return tensor([batch, groups], FLOAT32, element)
+
+    mean = averaged(lambda n, group, value: value)
+    variance = averaged(lambda n, group, value: _square(value - mean[n, group]))
+    return [mean, compose.elementwise(finish, variance)]
+
+
+def _from_runs(x: Tensor, groups: Dim, finish: _Finish) -> list[Tensor]:
+    each, pixels = x.shape[1] // groups, product(x.shape[2:])
+    length = min(512, max(64, 1 << (hint(x.size) >> 17).bit_length()))
+    runs = _of_runs(x, length)
+
+    def both(n: Index, group: Index) -> list[Expr]:
+        def averaged(term: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
+            def at(run: Index, member: Index) -> Expr:
+                mean, squares = (runs[n, run, group * each + member, i] for i in range(2))
+                return term(_count(pixels, run, length), mean, squares)
+
+            return ex.reduce("add", [runs.shape[1], each], at) / (pixels * each)
+
+        whole = averaged(lambda count, mean, _: count * mean)
+        variance = averaged(lambda count, mean, more: ex.fma(count, _square(mean - whole), more))
+        return [whole, finish(variance)]
+
+    return compose.unstacked(compose.side_by_side([x.shape[0], groups], FLOAT32, both))
+
+
+def _of_runs(x: Tensor, length: int) -> Tensor:
+    """[batch, runs, channels, 2]: a run's mean, and the sum of its squared deviations."""
+    batch, channels, *space = x.shape
     pixels = product(space)
-    length = 64 if hint(x.size) >= 2**24 else 32 if hint(x.size) >= 2**22 else 16
-    runs = ceil_div(pixels, length)
 
-    def pixel(n: Index, c: Index, at: Index) -> Expr:
-        return x[[n, c, *unflatten(at, space)]]
+    def both(n: Index, run: Index, c: Index) -> list[Expr]:
+        first = x[[n, c, *unflatten(run * length, space)]]
 
-    def sum_of_run(n: Index, run: Index, power: Index, c: Index) -> Expr:
-        def term(step: Index) -> Expr:
-            at, first = run * length + step, pixel(n, c, run * length)
-            off = ex.masked(ex.less(at, pixels), pixel(n, c, at), first) - first
-            return ex.select(ex.less(power, 1), off, off * off)
+        def off(step: Index) -> Expr:
+            at = run * length + step
+            return ex.masked(ex.less(at, pixels), x[[n, c, *unflatten(at, space)]], first) - first
 
-        return ex.reduce("add", [length], term)
+        offs = ex.reduce("add", [length], off)
+        squares = ex.reduce("add", [length], lambda step: _square(off(step)))
+        shift = offs / _count(pixels, run, length)
+        spread = ex.fma(-shift, offs, squares)
+        return [first + shift, ex.select(spread < 0, 0.0, spread)]
 
-    sums = tensor([batch, runs, 2, channels], FLOAT32, sum_of_run)
-    sums = compose.needing(Need.ITSELF, compose.in_order(sums, range(4)))
+    runs = compose.side_by_side([batch, ceil_div(pixels, length), channels], FLOAT32, both)
+    return compose.needing(Need.ITSELF, runs)
 
-    def averaged(term: Callable[..., Expr]) -> Tensor:
-        def element(n: Index, group: Index, run: Index, member: Index) -> Expr:
-            c = group * each + member
-            count = ex.apply("min", ex.index_value(pixels - run * length), length).cast("f32")
-            first = pixel(n, c, run * length)
-            return term(n, group, count, first, sums[n, run, 0, c], sums[n, run, 1, c])
 
-        totals = compose.reduce(
-            "add", tensor([batch, groups, runs, each], FLOAT32, element), [2, 3], keep=False
-        )
-        return compose.elementwise(lambda total: total / (pixels * each), totals)
+def _count(pixels: Dim, run: Index, length: int) -> Expr:
+    return ex.apply("min", ex.index_value(pixels - run * length), length).cast("f32")
 
-    mean = averaged(lambda n, group, count, first, offs, _: ex.fma(count, first, offs))
 
-    def squares(n: Index, group: Index, count: Expr, first: Expr, offs: Expr, more: Expr) -> Expr:
-        shift = first - mean[n, group]
-        return ex.fma(ex.fma(count, shift, 2 * offs), shift, more)
-
-    return mean, averaged(squares)
+def _square(value: Expr) -> Expr:
+    return value * value

@@ -18,7 +18,7 @@ from texelrt.primitives.expr import Expr, apply, select
 from texelrt.primitives.tensor import Map, Need, Tensor, tensor
 from texelrt.primitives.types import FLOAT32, DType
 from texelrt.sizes.index import Index, flatten, unflatten
-from texelrt.sizes.size import Dim, exact_quotient, hint, product, same
+from texelrt.sizes.size import Dim, exact_quotient, hint, same
 
 
 def _softmax_axes(call: Call, x: Tensor) -> Sequence[int]:
@@ -97,27 +97,27 @@ def _per_channel(parameter: Tensor, channels: Sequence[Dim], rank: int) -> Tenso
     return compose.reshape(parameter, [*channels, *[1] * (rank - 1 - len(channels))][: rank - 1])
 
 
-def _instances(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    centred, _ = _centred(x, range(2, x.rank))
-    inverse = _inverse_root(call, _mean_square(centred, range(2, x.rank)))
-    return _affine(centred, inverse, scale, bias, x.dtype)
-
-
-def _has_large_planes(x: Tensor) -> bool:
-    return not x.empty and product(x.shape[2:]) >= moments.LARGE_PLANE
-
-
-def _planes(call: Call, x: Tensor, groups: Dim, scale: Tensor, bias: Tensor) -> Tensor:
+def _in_groups(call: Call, x: Tensor, groups: Dim, scale: Tensor, bias: Tensor) -> Tensor:
     """The parameters are vectors, with a value for each channel or for each group."""
-    mean, variance = moments.of_groups(x, groups)
-    inverse, channels = _inverse_root(call, variance), x.shape[1]
+    if x.empty:
+        return x
+    epsilon, channels = call.attribute("epsilon", 1e-5), x.shape[1]
+    mean, inverse = moments.of_groups(
+        x, groups, lambda variance: apply("rsqrt", variance + epsilon), call.tracing.has_teams
+    )
 
     def element(n: Index, c: Index, *pixel: Index) -> Expr:
         group, own = c // (channels // groups), c // (channels // scale.size)
         scaled = (x[[n, c, *pixel]] - mean[n, group]) * inverse[n, group]
+        if _is_all(scale, 1) and _is_all(bias, 0):  # as in an exported group norm
+            return scaled
         return ex.fma(scaled, scale[own], bias[own])
 
     return tensor(x.shape, x.dtype, element)
+
+
+def _is_all(x: Tensor, value: float) -> bool:
+    return x.array is not None and bool((x.array == value).all())
 
 
 def _before_grouping(x: Tensor) -> Tensor:
@@ -138,28 +138,19 @@ def _before_grouping(x: Tensor) -> Tensor:
 @op("InstanceNormalization", word="instance_norm")
 def instance_norm(call: Call, x: Tensor, *parameters: Tensor) -> Tensor:
     check_rank(x, "the input", 2)
-    spread, whole = [_per_channel(p, x.shape[1:2], x.rank) for p in parameters], _before_grouping(x)
-    if _has_large_planes(whole):
-        return compose.reshape(_planes(call, whole, x.shape[1], *parameters), x.shape)
-    return _instances(call, x, *spread)
+    scale, bias = (_per_channel(p, x.shape[1:2], 2) for p in parameters)
+    return compose.reshape(_in_groups(call, _before_grouping(x), x.shape[1], scale, bias), x.shape)
 
 
 @op("GroupNormalization", word="group_norm")
 def group_norm(call: Call, x: Tensor, *parameters: Tensor) -> Tensor:
     check_rank(x, "the input", 2)
-    (batch, channels, *space), groups = x.shape, call.attribute("num_groups")
+    channels, groups = x.shape[1], call.attribute("num_groups")
     if groups < 1 or channels % groups:
         raise InputError(f"{hint(channels)} channels do not make {groups} groups")
-    grouped = compose.reshape(x, [batch, groups, channels // groups, *space])
     # Until opset 21 a whole group had one scale and one bias.
-    each = channels // groups if call.opset >= 21 else 1
-    scale, bias = (
-        compose.reshape(_per_channel(p, [groups * each], 2), [groups, each, *[1] * len(space)])
-        for p in parameters
-    )
-    if _has_large_planes(x):
-        return _planes(call, x, groups, *parameters)
-    return compose.reshape(_instances(call, grouped, scale, bias), x.shape)
+    count = channels if call.opset >= 21 else groups
+    return _in_groups(call, x, groups, *(_per_channel(p, [count], 2) for p in parameters))
 
 
 @op("BatchNormalization", word="batch_norm")

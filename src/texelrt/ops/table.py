@@ -46,6 +46,7 @@ class Tracing(Protocol):
     """What the runtime does for a lowering."""
 
     memo: dict[Any, Any]  # for tensors that several nodes of a stage would each make alike
+    has_teams: bool  # whether invocations can share a reduction, as fragments cannot
 
     def contents(self, tensor: Tensor, from_data: bool) -> Array: ...
 

@@ -55,6 +55,9 @@ def _conjuncts(test: Expr) -> Iterator[Expr]:
     if test.op == "and":
         for arg in test.args:
             yield from _conjuncts(arg)
+    elif test.op == "not" and test.args[0].op in ("le", "lt"):
+        a, b = test.args[0].args  # floats, for which this is wrong, make no band
+        yield b < a if test.args[0].op == "le" else b <= a
     else:
         yield test
 

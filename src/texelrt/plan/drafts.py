@@ -10,8 +10,10 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Primitive, Tensor
 from texelrt.primitives.walk import Rewriter, children, nodes, substitute
-from texelrt.sizes.index import Index, Var, flatten, unflatten
-from texelrt.sizes.size import Dim, same
+from texelrt.sizes.index import Division, Index, Var, flatten, unflatten
+from texelrt.sizes.size import Dim, exact_quotient, same
+
+_FEW = 4
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,38 @@ class Draft:
     rows: set[Var] | None = None  # what its reductions depend on, if it has any
     core: tuple[Tensor, Primitive, Expr] | None = None  # the tensor, its primitive, and its load
     order: tuple[int, ...] = ()  # the layout of `out` that matches the core's
+    # A variable whose neighbouring values share their reductions, as its group and its member.
+    groups: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
+
+    @property
+    def space(self) -> tuple[Var, ...]:
+        return moving([part for v in self.variables for part in self.groups.get(v, (v,))])
 
     @property
     def columns(self) -> tuple[Var, ...]:
         rows = self.rows
-        return () if rows is None else tuple(v for v in moving(self.variables) if v not in rows)
+        return () if rows is None else tuple(v for v in self.space if v not in rows)
+
+    def grouped(self, expr: Expr) -> Expr:
+        return substitute(expr, self.groups, map(self._place, self.groups))
+
+    def _place(self, variable: Var) -> Index:
+        parts = self.groups.get(variable, (variable,))
+        return flatten(list(map(Index.of, parts)), [part.extent for part in parts])
+
+    def with_groups_of(self, load: Expr) -> Draft:
+        """A trial copy, with a variable split in two where the load reads only its quotient."""
+        for index in load.indices if self.rows is None else ():
+            atom = index.atom
+            if isinstance(atom, Division) and not atom.remainder:
+                whole = atom.top.atom
+                count = exact_quotient(whole.extent, atom.bottom) if whole else None
+                if isinstance(whole, Var) and whole in self.variables and count is not None:
+                    group, member = Var(count), Var(atom.bottom)
+                    trial = replace(self, groups={whole: (group, member)})
+                    if member not in trial.grouped(load).free:
+                        return trial
+        return self
 
     def add(self, tensor: Tensor, cost: Cost) -> None:
         self.fused[tensor] = bool(cost.operations)
@@ -80,11 +109,9 @@ class Draft:
     def finish(self) -> Kernel:
         fused = dict(sorted(self.fused.items(), key=lambda item: item[0].serial))
         if self.core is None:
-            value = Rewriter(replace=self.inlined.get)(self.value)
-            position = tuple(map(Index.of, self.variables))
-            return Kernel(
-                self.out, moving(self.variables), position, value, columns=self.columns, fused=fused
-            )
+            value = self.grouped(Rewriter(replace=self.inlined.get)(self.value))
+            position = tuple(map(self._place, self.variables))
+            return Kernel(self.out, self.space, position, value, columns=self.columns, fused=fused)
         tensor, source, load = self.core
         resolve = Rewriter(replace={**self.inlined, load: RESULT}.get)
         core = replace(source, exprs=tuple(map(resolve, source.exprs)))
@@ -141,6 +168,16 @@ def _depths_below(root: Expr) -> dict[Expr, int]:
         for child in children(expr):
             depths[child] = max(depths.get(child, 0), depths[expr] + 1)
     return depths
+
+
+def rows_of(value: Expr, variables: Sequence[Var]) -> set[Var]:
+    """What the reductions in a kernel's own value depend on, if it picks one of a few of them."""
+    loops = [expr for expr in nodes([value]) if expr.binds]
+    if len(loops) < 2 or any(loop.op != "reduce" for loop in loops) or not variables:
+        return set(variables)
+    *rows, last = variables
+    picks = isinstance(last.extent, int) and last.extent <= _FEW
+    return set(rows if picks and all(last not in loop.free for loop in loops) else variables)
 
 
 def as_columns(value: Expr, columns: Sequence[Var]) -> Expr | None:

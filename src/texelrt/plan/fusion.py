@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from texelrt.kernels.kernel import Kernel, Target, moving
 from texelrt.plan.attention import find_attention
-from texelrt.plan.drafts import Cost, Draft, Use, as_columns, cost_of, inverse_order
+from texelrt.plan.drafts import Cost, Draft, Use, as_columns, cost_of, inverse_order, rows_of
 from texelrt.plan.folding import ConstantFolder, foldable
 from texelrt.plan.masks import Masks
 from texelrt.plan.outlining import Outliner, bindings_of
@@ -23,11 +23,13 @@ from texelrt.plan.vectors import is_small_product, with_its_norm
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.sorting import LastPlaces
 from texelrt.primitives.tensor import Attention, Contraction, Fed, Known, Map, Primitive, Tensor
-from texelrt.primitives.walk import ancestors, reads, substitute
+from texelrt.primitives.walk import ancestors, definition, loads, reads, substitute
 from texelrt.sizes.index import Index, Var
-from texelrt.sizes.size import Size, exact_quotient, hint, product, same
+from texelrt.sizes.size import Size, exact_quotient, hint, product, roughly, same
 
 _CHEAP = 16  # operations that are quicker to repeat than to store and load
+_REACH = 8  # how many maps may stand between a statistic and its reader
+_TRIFLE = 2**16  # repeats of a few operations
 _LEAST_PICKED = 64  # elements for each index, over which checking it again costs little
 _MOST_NODES = 600  # beside a core or a loop, whose schedules emit them for many lanes
 _MOST_PLAIN_NODES = 2000
@@ -169,15 +171,20 @@ class Fuser:
         if stored or not self._inlines(tensor, source, cost, uses):
             root = self._start(tensor, source.variables, source.value)
             root.draft.add(tensor, cost)
-            root.draft.rows = set(root.space) if cost.loops else None
+            if cost.loops:
+                shares = self.target.cooperates
+                root.draft.rows = rows_of(source.value, root.space) if shares else set(root.space)
             self._note(source.value, replace(root, operand=multiplies))
             return
         for use in uses:
             draft = use.draft
             if use.load not in draft.inlined:
-                value = substitute(source.value, source.variables, use.load.indices)
                 if cost.loops:
-                    draft.rows = set(use.load.free)
+                    draft.groups = draft.with_groups_of(use.load).groups
+                load = draft.grouped(use.load) if cost.loops else use.load
+                value = substitute(source.value, source.variables, load.indices)
+                if cost.loops:
+                    draft.rows = set(load.free)
                     shared = as_columns(value, draft.columns)
                     value = value if shared is None else shared
                 draft.inlined[use.load] = value
@@ -206,19 +213,43 @@ class Fuser:
         if not self.merge or any(use.operand for use in uses):
             return False
         if len({use.draft for use in uses}) > 1:
-            return False
+            return _is_trifle(tensor, cost, uses)
         if cost.loops:
             return self._joins_rows(tensor, source, uses)
+        if any(use.loops for use in uses) and self._ends_a_norm(tensor, source, uses):
+            return False
         distinct = {use.load: use for use in uses}.values()
         if len(distinct) == 1 and _repeats(tensor, uses[0]) <= 1:
             return True
         in_window = any(
             use.load.free & use.loops
             and _repeats(tensor, use) > 1
-            and not use.loops <= set(use.draft.columns)
+            and (use.draft.groups or not use.loops <= set(use.draft.columns))
             for use in distinct
         )
-        return not in_window and cost.operations * len(distinct) <= _CHEAP
+        is_cheap = cost.operations * len(distinct) <= _CHEAP
+        return not in_window and (is_cheap or self._follows_rows(tensor, uses))
+
+    def _ends_a_norm(self, tensor: Tensor, source: Map, uses: list[Use]) -> bool:
+        """Inside a sum across its rows, the norm would fall apart, and store as much anyway."""
+        found = [load for load in loads(source.exprs) if load.data.array is None]
+        if not self.target.cooperates or len(found) != 2 or len(uses) != 1:
+            return False
+        small, large = sorted(found, key=lambda load: hint(load.data.size))
+        inner, statistic = large.data.source, _statistic_behind(small.data, small)
+        if statistic is None or small.free >= large.free or not same(large.data.size, tensor.size):
+            return False
+        rows = substitute(small, source.variables, uses[0].load.indices).free
+        is_computed = isinstance(inner, Map) and cost_of(inner.value).operations > 0
+        return is_computed and not rows.isdisjoint(uses[0].loops)
+
+    def _follows_rows(self, tensor: Tensor, uses: list[Use]) -> bool:
+        """Whether it is a function of a statistic that its reader can compute, once for a row."""
+        found = _statistic_behind(tensor, uses[0].load)
+        if found is None or len({use.load for use in uses}) > 1:
+            return False
+        inner = [replace(use, load=found) for use in uses]
+        return self._joins_rows(found.data, found.data.source, inner)
 
     def _picks_weights(self, tensor: Tensor, source: Map, cost: Cost, uses: list[Use]) -> bool:
         """Whether a few indices choose whole rows or matrices of a product, as of some experts."""
@@ -252,21 +283,23 @@ class Fuser:
 
     def _joins_rows(self, tensor: Tensor, source: Map, uses: list[Use]) -> bool:
         """Whether a tensor with reductions can be computed once for each row of its one reader."""
-        draft, load = uses[0].draft, uses[0].load
+        draft = uses[0].draft.with_groups_of(uses[0].load)
+        load, *others = dict.fromkeys(draft.grouped(use.load) for use in uses)
         rows = set(load.free)
-        if draft.core or any(use.load.free != load.free or use.masked for use in uses):
+        if draft.core or any(x.free != rows for x in others) or any(use.masked for use in uses):
             return False
-        if len({use.load for use in uses}) > 1:  # as when a rotary embedding reads two sums
+        if others:  # as when a rotary embedding reads two sums
             return self._joins_twice(tensor, uses)
-        if not rows <= set(draft.variables) or draft.rows not in (None, rows):
+        if not rows <= set(draft.space) or draft.rows not in (None, rows):
             return False
         if hint(product(v.extent for v in rows)) > hint(tensor.size):
             return False
-        columns = [variable for variable in moving(draft.variables) if variable not in rows]
+        columns = [variable for variable in draft.space if variable not in rows]
         if not columns:  # a fragment would run this loop again for each term of one around it
             return self.target.cooperates or not any(use.loops for use in uses)
         # One workgroup to a row would leave the device idle if there are few long ones.
-        idle = hint(tensor.size) < 64 and hint(product(v.extent for v in columns)) > 2**15
+        longest = 2**16 if draft.groups else 2**15
+        idle = hint(tensor.size) < 64 and hint(product(v.extent for v in columns)) > longest
         return self.target.cooperates and not idle and as_columns(source.value, columns) is not None
 
     def _joins_twice(self, tensor: Tensor, uses: list[Use]) -> bool:
@@ -315,6 +348,41 @@ class Fuser:
         if not self._has_room(use, tensor, reads(source.exprs), cost):
             return None
         return inverse_order(use.load, draft.variables)
+
+
+def _is_trifle(tensor: Tensor, cost: Cost, uses: list[Use]) -> bool:
+    """Whether each reader can compute it from an input in less time than a dispatch would take."""
+    if cost.loops or cost.checks or cost.operations > 2 * _CHEAP:
+        return False
+    counts = [product(variable.extent for variable in use.space) for use in uses]
+    if max(map(hint, counts)) > _TRIFLE or not _is_near_an_input(tensor):
+        return False
+    return all(roughly(count) <= _TRIFLE for count in counts)
+
+
+def _is_near_an_input(tensor: Tensor) -> bool:
+    for _ in range(_REACH):
+        source = tensor.source
+        if not isinstance(source, Map) or cost_of(source.value).loops:
+            return tensor.input_name is not None
+        if len(found := reads(source.exprs)) != 1:
+            return False
+        (tensor,) = found
+    return False
+
+
+def _statistic_behind(tensor: Tensor, load: Expr) -> Expr | None:
+    """The load of a reduction, from which a chain of maps of one size leads to this load."""
+    for _ in range(_REACH):
+        if not isinstance(load.data.source, Map) or not same(load.data.size, tensor.size):
+            return None
+        if (value := definition(load)) is None:
+            return load
+        found = [x for x in loads([value]) if x.data.array is None]
+        if len(found) != 1 or found[0].free != load.free:
+            return None
+        (load,) = found
+    return None
 
 
 def _scales_a_stored_map(tensor: Tensor, source: Map) -> bool:

@@ -97,7 +97,7 @@ def _like_its_input(kernel: Kernel) -> tuple[int, ...] | None:
 
 def _inwardness(kernel: Kernel, load: Expr, axis: int) -> tuple[int, int]:
     """How far inward the load has what moves along an axis: by its own axis, then by stride."""
-    variable = kernel.position[axis].atom
+    variable = next(reversed(kernel.position[axis].terms), None)  # a group's member comes last
     found = (-1, 0)
     for place, index in enumerate(load.indices[at] for at in axes_in_memory(load.data)):
         if variable is not None and variable in index.free:
@@ -106,6 +106,6 @@ def _inwardness(kernel: Kernel, load: Expr, axis: int) -> tuple[int, int]:
 
 
 def _iterate_in_memory_order(kernel: Kernel) -> None:
-    inward = [kernel.position[axis].atom for axis in axes_in_memory(kernel.out)]
+    inward = [v for axis in axes_in_memory(kernel.out) for v in kernel.position[axis].terms]
     kernel.variables = tuple(sorted(kernel.variables, key=inward.index))
     kernel.columns = tuple(sorted(kernel.columns, key=inward.index))

@@ -6,14 +6,14 @@ their mask, and so they share this work.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
 from texelrt.plan import bands
 from texelrt.plan.outlining import Outliner
+from texelrt.primitives import compose, types
 from texelrt.primitives import expr as ex
-from texelrt.primitives import types
 from texelrt.primitives.expr import Expr, Reduction
 from texelrt.primitives.tensor import BOUNDED_QUERIES, DOT, Attention, Map, Tensor, tensor
 from texelrt.primitives.walk import (
@@ -23,10 +23,11 @@ from texelrt.primitives.walk import (
     loads,
     nodes,
     reads,
+    remake,
     substitute,
 )
 from texelrt.sizes.index import Index, Var
-from texelrt.sizes.size import Dim, ceil_div, hint, product, roughly
+from texelrt.sizes.size import ceil_div, hint, product, roughly
 
 # A key with a bias below this has no weight beside a key with none. Exporters mask with the lowest
 # number of the type; logits so far apart would have lost every digit to rounding already.
@@ -80,6 +81,34 @@ def _expanded(expr: Expr) -> Expr:
         expr = larger
 
 
+def _decided(expr: Expr) -> Expr:
+    """Exporters turn a test into one of two numbers, compute with that, and test the result."""
+    done: dict[Expr, Expr] = {}
+    for node in nodes([expr]):
+        is_plain = node.args and not (node.binds or node.op in ("require", "masked"))
+        done[node] = _chosen(node, [done[arg] for arg in node.args]) if is_plain else node
+    return done[expr]
+
+
+def _chosen(node: Expr, args: list[Expr]) -> Expr:
+    """`node` with these arguments. A function of a choice between constants is such a choice."""
+    changing = list(dict.fromkeys(arg for arg in args if arg.op != "const"))
+    choice = changing[0] if len(changing) == 1 else None
+    if choice is None or choice.op != "select" or any(x.op != "const" for x in choice.args[1:]):
+        return _negated(args[0]) if node.op == "not" else remake(node, tuple(args), ())
+    then, otherwise = (
+        remake(node, tuple(value if arg is choice else arg for arg in args), ())
+        for value in choice.args[1:]
+    )
+    if then.type == "bool" and then is not otherwise:
+        return choice.args[0] if then is ex.TRUE else _negated(choice.args[0])
+    return ex.select(choice.args[0], then, otherwise)
+
+
+def _negated(test: Expr) -> Expr:
+    return test.args[0] if test.op == "not" else ~test
+
+
 class Masks:
     def __init__(self, outliner: Outliner) -> None:
         self._outliner = outliner
@@ -92,13 +121,14 @@ class Masks:
         if parts is None or parts.clean is ex.TRUE:
             return source
         low = _HOPELESS_IN_HALVES if source.halves or owner.dtype == types.FLOAT16 else _HOPELESS
-        clean, hopeless = _expanded(parts.clean), _expanded(parts.bias) < low
+        clean, hopeless = _decided(_expanded(parts.clean)), _decided(_expanded(parts.bias) < low)
         outer = [v for v in source.variables[:-2] if v in clean.free | hopeless.free]
         sharers = product(v.extent for v in source.variables[:-2] if v not in outer)
         # A single query has many lengths to come, and should not need a new plan for any.
         if hint(sharers) < 2 or (roughly(query.extent) != 1 and roughly(key.extent) <= _FEW_KEYS):
             return source
-        if _only_drops(parts.bias, low) and (lines := bands.bounds(clean, query, key)):
+        only_drops = _only_drops(parts.bias, low) or hopeless is _negated(clean)
+        if only_drops and (lines := bands.bounds(clean, query, key)):
             return replace(source, exprs=(*source.exprs, parts.plain, *lines))
         rows = [*outer, query if query in clean.free | hopeless.free else Var(1)]
         text = Description()
@@ -116,25 +146,21 @@ class Masks:
         shape, keys = [v.extent for v in rows], ex.index_value(key.extent)
         place = ex.index_value(Index.of(key))
 
-        def over_keys(kind: Reduction, term: Expr) -> Tensor:
-            def element(*at: Index) -> Expr:
+        def of_query(*at: Index) -> list[Expr]:
+            def over_keys(kind: Reduction, term: Expr) -> Expr:
                 return ex.reduce(
                     kind, [key.extent], lambda j: substitute(term, [*rows, key], [*at, j])
                 )
 
-            return self._early(owner, tensor(shape, types.INT32, element))
-
-        firsts = over_keys("min", ex.select(hopeless, keys, place))
-        ends = over_keys("max", ex.select(hopeless, 0, place + 1))
-        counts = over_keys("add", clean.cast("i32"))
-
-        def of_query(*at: Index) -> list[Expr]:
+            first = over_keys("min", ex.select(hopeless, keys, place))
+            end = over_keys("max", ex.select(hopeless, 0, place + 1))
+            count = over_keys("add", clean.cast("i32"))
             # With no clean key, the least hopeless one wins, however low it is.
-            first, end, count = firsts[at], ends[at], counts[at]
             live = ex.select(count > 0, first, 0), ex.select(count > 0, end, keys)
             return [*live, first, ex.select(count.eq(end - first), end, 0)]
 
-        return self._early(owner, _in_runs(shape, of_query))
+        each = self._early(owner, compose.side_by_side(shape, types.INT32, of_query))
+        return each if shape[-1] == 1 else self._early(owner, _in_runs(each))
 
     def _early(self, owner: Tensor, made: Tensor) -> Tensor:
         """Puts it in order right after what it reads, and so before every layer."""
@@ -144,9 +170,9 @@ class Masks:
         return self._outliner.adopt(owner, made)
 
 
-def _in_runs(shape: list[Dim], of_query: Callable[..., list[Expr]]) -> Tensor:
+def _in_runs(each: Tensor) -> Tensor:
     """The keys that count for any query of a run, and those that are plain for all."""
-    count = shape[-1]
+    *shape, count, _ = each.shape
 
     def element(*at: Index) -> Expr:
         *outer, run, which = at
@@ -154,12 +180,10 @@ def _in_runs(shape: list[Dim], of_query: Callable[..., list[Expr]]) -> Tensor:
 
         def term(step: Index) -> Expr:
             query = ex.lookup(ex.index_value(run * BOUNDED_QUERIES + step), count)
-            *others, value = of_query(*outer, query)
-            for place, other in enumerate(others):
-                value = ex.select(ex.equal(which, place), other, value)
+            value = each[[*outer, query, which]]
             return ex.select(least, -value, value)
 
-        top = ex.reduce("max", [1 if count == 1 else BOUNDED_QUERIES], term)
+        top = ex.reduce("max", [BOUNDED_QUERIES], term)
         return ex.select(least, -top, top)
 
-    return tensor([*shape[:-1], ceil_div(count, BOUNDED_QUERIES), 4], types.INT32, element)
+    return tensor([*shape, ceil_div(count, BOUNDED_QUERIES), 4], types.INT32, element)

@@ -20,7 +20,8 @@ from texelrt.primitives.tensor import (
     tensor,
 )
 from texelrt.primitives.types import FLOAT32, NUMPY, DType, is_float
-from texelrt.sizes.index import Index, IndexLike, flatten, unflatten
+from texelrt.primitives.walk import substitute
+from texelrt.sizes.index import Index, IndexLike, Var, flatten, unflatten
 from texelrt.sizes.size import Dim, Size, ceil_div, hint, product, same
 
 # The most tensors that one map reads of its own accord, which leaves room in the fewest bindings.
@@ -262,6 +263,31 @@ def reduce(
 
     shape = [1 if axis in axes else x.shape[axis] for axis in kept]
     return tensor(shape, dtype, element)
+
+
+def side_by_side(shape: Sequence[Dim], dtype: DType, element: Callable[..., list[Expr]]) -> Tensor:
+    """A few statistics of the same elements along one more axis, so one kernel makes them all."""
+    variables = tuple(map(Var, shape))
+    values = element(*map(Index.of, variables))
+
+    def chosen(*at: Index) -> Expr:
+        *others, result = (substitute(value, variables, at[:-1]) for value in values)
+        for place in reversed(range(len(others))):
+            result = ex.select(ex.less(at[-1], place + 1), others[place], result)
+        return result
+
+    result = tensor([*shape, len(values)], dtype, chosen)
+    result.order = tuple(range(result.rank))
+    return result
+
+
+def unstacked(x: Tensor) -> list[Tensor]:
+    """The slices along the last axis."""
+
+    def at_place(place: int) -> Tensor:
+        return tensor(x.shape[:-1], x.dtype, lambda *at: x[[*at, place]])
+
+    return list(map(at_place, range(x.shape[-1])))
 
 
 def _parts(

@@ -82,10 +82,11 @@ class Rewriter:
         indices = tuple(index.replace(self._leaf) for index in expr.indices)
         if args == expr.args and indices == expr.indices:
             return expr
-        return _remake(expr, args, indices)
+        return remake(expr, args, indices)
 
 
-def _remake(expr: Expr, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+def remake(expr: Expr, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+    """The same operation on other parts, simplified."""
     match expr.op:
         case "load":
             tensor: Tensor = expr.data

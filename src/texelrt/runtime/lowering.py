@@ -26,6 +26,7 @@ class Lowerer(ABC):
 
     def __init__(self) -> None:
         self.memo: dict[Any, Any] = {}
+        self.has_teams = True
         self.loops: list[Loop] = []
         self._inlining: list[tuple[Graph, dict[str, Tensor | None]]] = []
 

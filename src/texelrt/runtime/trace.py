@@ -39,6 +39,7 @@ class Tracer(Lowerer):
     def __init__(self, program: Outline, values: Mapping[str, Any]) -> None:
         super().__init__()
         self.program, self.values = program, values
+        self.has_teams = not program.context.engine or program.context.engine.target.cooperates
         self.scope = Scope()
         self.scope.steering = {} if program.context.replans else None
         self.feeds = Feeds(self.scope, program.context.literal_sizes)
