@@ -74,7 +74,7 @@ class InferenceSession:
         self._context.replans = resolved.replan
         self._place = held.Placement(self._device, options.flags, strict=strict)
         self._inputs = inputs.Inputs(graph, self._place)
-        self._kept = partial(outputs.kept, self._place)
+        self._handed = partial(outputs.handed_over, self._place)
 
     @property
     def _context(self) -> Context:
@@ -115,12 +115,9 @@ class InferenceSession:
         if not on_device:
             return [owned(result, borrowed) for result in self._runner.run(output_names, values)]
         names = self._runner.chosen(output_names)
-        results = self._runner.run(names, values, on_device)
+        results = self._runner.run(None if output_names is None else names, values, on_device)
         kept = frozenset(names if on_device is True else on_device)
-        return [
-            self._kept(result) if name in kept else owned(result, borrowed)
-            for name, result in zip(names, results, strict=True)
-        ]
+        return self._handed(names, results, kept, borrowed)
 
     def warmup(self, *shapes: Mapping[str, Any]) -> None:
         """Compiles for each set of inputs, given by their shapes or by arrays, and runs nothing.

@@ -24,11 +24,11 @@ def grow(session, past, x):
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "gl"])
 def test_a_present_grows_in_the_memory_of_its_past(backend):
-    rows, moved = floats(2, 3, 300, 8), []
+    rows, moved = floats(2, 3, 520, 8), []
     # A plan from the background would add a recording, or not, by when it came.
     with open_session(APPEND, backend=backend, replan=False) as session:
         past, _ = grow(session, rows[:, :, :0], rows[:, :, :3])
-        for at in range(3, 300):
+        for at in range(3, 520):
             before = session.stats.bytes_moved
             past, sums = grow(session, past, rows[:, :, at : at + 1])
             moved.append(session.stats.bytes_moved - before)

@@ -88,3 +88,17 @@ def test_a_decoder_goes_from_one_row_to_a_padded_batch_and_back(name):
             past = pair.step(pair.start(batch), [[1, 2, 3, 4], [5, 6, 7, 8]][:batch], padding)
             for token in range(3):
                 past = pair.step(past, [[token], [9 + token]][:batch], padding)
+
+
+def test_a_second_text_needs_no_plan_and_no_recording_however_long_the_first_became():
+    with open_session(decoder(STYLES["llama"]), replan=True) as session:
+        pair = Pair(STYLES["llama"], session)
+
+        def text(prompt, tokens):
+            past = pair.step(pair.start(1), [list(range(prompt))])
+            for token in range(tokens):
+                past = pair.step(past, [[token]])
+                assert session._context.replanner.job is None
+            return session.stats.plans_built, session.stats.recordings
+
+        assert text(4, 40) == text(3, 40) == (2, 2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,13 +16,13 @@ from texelrt.backends.memory import Buffer, BufferArray, Pool
 from texelrt.errors import UnsupportedError
 from texelrt.kernels.kernel import Capabilities
 from texelrt.kernels.storage import Linear
-from texelrt.plan.memory import aligned
+from texelrt.plan.memory import aligned, block_sizes, side_by_side
 from texelrt.primitives import types
 from texelrt.primitives.types import Array, DType
 
 Recording = TypeVar("Recording")
-# For each input and then each output: the buffer and offset that are bound, or None for a copy.
-Spots: TypeAlias = tuple[tuple[Any, int] | None, ...]
+# For each input and then each output: the part of a buffer that is bound, or None for a copy.
+Spots: TypeAlias = tuple[tuple[Any, int, int] | None, ...]
 
 _STAGED_BYTES, _FILL_BYTES = 2**26, 2**18
 _MOST_RECORDINGS = 4
@@ -38,9 +39,18 @@ def stored_type(dtype: DType, capabilities: Capabilities) -> DType:
     return types.NUMPY["u32" if type == "bool" else type]
 
 
+@lru_cache(maxsize=16)  # a type is slow to print, and layers repeat
+def _signature(shape: tuple[int, ...], dtype: DType, storage: Linear) -> str:
+    return sys.intern(f"{shape} {dtype} {storage}")
+
+
 class BufferArrays(Generic[Buffer]):
-    """Makes the arrays that are written in place. Each has a buffer to itself, since WebGPU lets
-    no dispatch read one part of a buffer and write another."""
+    """Makes the arrays that are written in place.
+
+    Those that are made together share buffers of up to `shared_bytes`. The next such group then
+    gets the same ones from the pool, and a recording serves again. WebGPU can have none, since it
+    lets no dispatch read one part of a buffer and write another.
+    """
 
     def __init__(
         self,
@@ -49,20 +59,34 @@ class BufferArrays(Generic[Buffer]):
         copy: Callable[[Sequence[tuple[Buffer, int, Buffer, int, int]]], None],
         capabilities: Capabilities,
         stats: Stats,
+        shared_bytes: int = 0,
     ) -> None:
         self._pool, self._allocate, self._copy = pool, allocate, copy
-        self._capabilities, self._stats = capabilities, stats
+        self._capabilities, self._stats, self._shared_bytes = capabilities, stats, shared_bytes
 
     def _new(self, shape: tuple[int, ...], dtype: DType, storage: Linear) -> BufferArray[Buffer]:
+        return self._together([(shape, dtype, storage)])[0]
+
+    def _together(
+        self, kinds: Sequence[tuple[tuple[int, ...], DType, Linear]]
+    ) -> list[BufferArray[Buffer]]:
+        places = side_by_side([self._bytes(x[0], x[2]) for x in kinds], self._shared_bytes)
+        leases = [self._pool.lease(size, exact=True) for size in block_sizes(places)]
+        arrays = []
+        for place, kind in zip(places, kinds, strict=True):
+            arrays.append(array := BufferArray(leases[place.block], place.offset, *kind))
+            array.worth, array.signature = math.inf, _signature(*kind)
+            array.binding = *array.spot, place.size
+        return arrays
+
+    def _bytes(self, shape: tuple[int, ...], storage: Linear) -> int:
         size, most = math.prod(shape) * storage.dtype.itemsize, self._capabilities.binding_bytes
         if size > most:
             raise UnsupportedError(
                 f"a state of the shape {list(shape)} needs {size:,} bytes; the device binds at "
                 f"most {most:,}, so use several"
             )
-        array = BufferArray(self._pool.lease(aligned(size), exact=True), 0, shape, dtype, storage)
-        array.worth, array.signature = math.inf, sys.intern(f"{shape} {dtype} {storage}")
-        return array
+        return size
 
     def owns(self, data: Data) -> bool:
         return isinstance(data, BufferArray) and data.worth == math.inf
@@ -107,15 +131,18 @@ class BufferArrays(Generic[Buffer]):
         return array
 
     def resized(self, wanted: Sequence[tuple[Any, int, int]]) -> list[BufferArray[Buffer]]:
-        arrays, copies = [], []
-        for old, axis, length in wanted:
-            shape = (*old.shape[:axis], length, *old.shape[axis + 1 :])
-            arrays.append(new := self._new(shape, old.dtype, old.storage))
-            runs = math.prod(shape[:axis])
+        kinds = [
+            ((*old.shape[:axis], length, *old.shape[axis + 1 :]), old.dtype, old.storage)
+            for old, axis, length in wanted
+        ]
+        arrays, copies = self._together(kinds), []
+        for (old, axis, _), new in zip(wanted, arrays, strict=True):
+            runs = math.prod(old.shape[:axis])
             before, after = old.bytes // runs, new.bytes // runs
             source, target, size = old.lease.buffer, new.lease.buffer, min(before, after)
             copies += [
-                (source, old.offset + at * before, target, at * after, size) for at in range(runs)
+                (source, old.offset + at * before, target, new.offset + at * after, size)
+                for at in range(runs)
             ]
             self._stats.bytes_moved += runs * size
         self._copy(copies)
@@ -133,7 +160,7 @@ class Bindings(Generic[Recording]):
         least = self.least
         return tuple(
             [
-                array.spot if type(array) is BufferArray and array.worth >= least else None
+                array.binding if type(array) is BufferArray and array.worth >= least else None
                 for array in (*feeds, *kept)
             ]
         )

@@ -21,6 +21,8 @@ _PIECE = 2**19  # elements that one thread packs at a time
 # Waking a thread takes as long as copying half a megabyte, and four of them fill the bus.
 _SHARED_COPY_BYTES = 2**21
 _MOST_COPIERS = min(4, os.cpu_count() or 1)
+# For an input whose size varies. A mask grows with each token, and a move needs a new recording.
+_LEAST_INPUT_BYTES = 2**15
 
 
 def weight_key(tensor: Slot) -> Hashable:
@@ -127,6 +129,8 @@ class Parameters:
         self.bytes, self._narrow = aligned(4 * len(self._slots)), len(self._dims)
         sizes: dict[int, int] = {}  # layers repeat, so few are distinct
         self.size_of = {t: sizes.setdefault(t.bytes, len(sizes)) for t in tensors}
+        varying = {t.bytes for t in plan.inputs if plan.sizes.literal(t.bytes) is None}
+        self._least = [_LEAST_INPUT_BYTES * (size in varying) for size in sizes]
         self._shapes = [self._positions(tensor.shape) for tensor in plan.outputs]
         self._evaluate = plan.sizes.function([*self._dims, *sizes, plan.stored])
         self._take = np.array(self._slots)
@@ -160,7 +164,7 @@ class Parameters:
 
     def grown(self, room: Sequence[int], numbers: Numbers) -> list[int]:
         """The bytes to set aside for each size, so that these numbers fit too."""
-        pairs = zip(room, numbers.sizes, strict=True)
+        pairs = zip(room, map(max, numbers.sizes, self._least), strict=True)
         return [min(self._binding_bytes, grown(*pair)) for pair in pairs]
 
 

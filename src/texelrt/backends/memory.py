@@ -225,6 +225,8 @@ class BufferArray(Generic[Buffer]):
         self, lease: Lease[Buffer], offset: int, shape: tuple[int, ...], dtype: DType, storage: Any
     ) -> None:
         self.lease, self.offset, self.spot = lease, offset, (lease.buffer, offset)
+        # It reaches to the end of the buffer, so that a recording serves any shape.
+        self.binding = lease.buffer, offset, lease.buffer.size - offset
         self.shape, self.dtype, self.storage = shape, dtype, storage
         self.bytes: int = math.prod(shape) * storage.dtype.itemsize
         self.worth: float = self.bytes  # of binding it; infinite if it is written in place

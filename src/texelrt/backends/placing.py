@@ -71,13 +71,15 @@ class Placing(Generic[Buffer]):
     def forget(self) -> None:
         """After the memory ran out, a smaller shape must not ask for as much again."""
         self._room = [0] * len(set(self.parameters.size_of.values()))
+        self._placed = list(range(len(self._room)))  # the sizes of what lies in the arenas
         self._copied: set[int] = set()  # positions among the inputs and then the outputs
         self._on_host: set[int] = set()
 
     def resize(self, symbols: Sequence[int]) -> bool:
         """Whether the tensors still fit."""
         self.numbers: Numbers = self.parameters.evaluate(symbols)
-        return not any(map(int.__gt__, self.numbers.sizes, self._room))
+        sizes, room = self.numbers.sizes, self._room
+        return all(sizes[at] <= room[at] for at in self._placed)
 
     def keep(self, resident: Sequence[bool], alone: int) -> list[BufferArray[Buffer] | None]:
         """An array for each output that stays. One of `alone` bytes shares no buffer."""
@@ -104,6 +106,8 @@ class Placing(Generic[Buffer]):
         """Places all the tensors anew, and the status words if they are given bytes."""
         plan, arenas, count = self._plan, self._arenas, len(self._plan.inputs)
         self._room = self.parameters.grown(self._room, self.numbers)
+        placed = [*self._alive_with, *(self._ports[at] for at in self._copied)]
+        self._placed = list({self.parameters.size_of[tensor] for tensor in placed})
         room = {tensor: self._room[at] for tensor, at in self.parameters.size_of.items()}
 
         def side_by_side(chosen: set[int], span: range, *more: int) -> dict[int, Place]:
@@ -130,14 +134,13 @@ class Placing(Generic[Buffer]):
         self.ranges |= {plan.inputs[at]: arenas.inputs.range(p) for at, p in self._inputs.items()}
 
     def bound(self, spots: Spots, gpu: object) -> dict[Slot, tuple[Buffer, int, int]]:
-        """A binding reaches to the end of its buffer, so that it serves any shape."""
         ranges = dict(self.ranges)
         for tensor, spot in zip(self._ports, spots, strict=True):
             if spot:
-                buffer, offset = spot
+                buffer, offset, size = spot
                 if buffer.gpu is not gpu:
                     raise DeviceError(TENSOR_LOST)
-                ranges[tensor] = buffer, offset, min(buffer.size - offset, self._binding_bytes)
+                ranges[tensor] = buffer, offset, min(size, self._binding_bytes)
         return ranges
 
     def moved(self) -> int:

@@ -24,6 +24,7 @@ from texelrt.sizes.size import Dim, ceil_div, hint, product, roughly
 
 _KEPT = 4  # vectors of a row that an invocation holds at once
 _SHORT = 32  # one invocation is quicker for fewer terms than this
+_FEW_SUMS = 32
 
 
 def statistics(kernel: Kernel) -> list[Expr]:
@@ -124,7 +125,9 @@ class _Rows:
             length = hint(length)
         if not isinstance(length, int):
             joins_parts = self.kernel.columns and not self.sweeps_columns and not self.across
-            length = 256 if not joins_parts and roughly(length) <= 1024 else 4096
+            # A few sums, as of a decoder's mask, are not worth a new plan as they get longer.
+            idle = not self.kernel.columns and hint(self.items) <= _FEW_SUMS
+            length = 4096 if idle or joins_parts or roughly(length) > 1024 else 256
         vectors = -(-length // lanes_in(along[-1].extent, self.column_width))
         size = _power_of_two(-(-vectors // _KEPT))
         # Enough rows keep the device busy without teams; but neighbours should read neighbours.

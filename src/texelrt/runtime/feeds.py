@@ -16,7 +16,7 @@ from texelrt.primitives import types
 from texelrt.primitives.compose import resized
 from texelrt.primitives.tensor import Fed, Known, Tensor, tensor
 from texelrt.primitives.types import Array
-from texelrt.runtime.growth import Prefix
+from texelrt.runtime.growth import Form, Prefix
 from texelrt.sizes.formula import deferred
 from texelrt.sizes.size import Dim, Scope
 
@@ -25,7 +25,11 @@ Pattern: TypeAlias = tuple[int | str | None, ...]
 
 _MOST_VALUES = 64  # in an input whose values a plan may depend on
 _MOST_COPIED = 2**16
-_SHAPE, _SIZES = attrgetter("shape"), attrgetter("sizes")
+_SHAPE = attrgetter("shape")
+
+
+def _shape_and_room(prefix: Prefix) -> Any:
+    return *prefix.shape, prefix.form.room
 
 
 def _values(array: Array) -> Any:
@@ -74,6 +78,9 @@ class Feeds:
         self._sources: list[tuple[str, Callable[[Any], Any]]] = []
         self.roomy: dict[Tensor, str] = {}  # inputs that are the first part of their memory
         self._states: dict[str, str] = {}  # each one's signature, which is quick to compare
+        # A cache's layers take their sizes from the first that is like them.
+        self._firsts: dict[tuple[Form, Pattern | None], tuple[str, list[Dim], Dim]] = {}
+        self._alike: dict[str, list[str]] = {}
         self._exact: dict[str, bytes] = {}
         self._named: dict[tuple[str, int], Dim] = {}
 
@@ -83,26 +90,35 @@ class Feeds:
             state = Tensor(value.shape, value.dtype, Fed(name))
             state.storage = value.storage
             return state
-        self._kinds[name] = _kind(value)
-        if self._kinds[name] is None:
-            raise UnsupportedError("sequences, maps and optional values have no GPU form")
-        types.compute_type(value.dtype)
-        self._sources.append((name, _SIZES if isinstance(value, Prefix) else _SHAPE))
-        if pattern is None or len(pattern) != len(value.shape):
-            pattern = (None,) * len(value.shape)
-        shape = list(map(self._axis, value.shape, pattern))
+        if isinstance(value, Prefix) and 0 not in value.shape:
+            return self._prefix(name, value, pattern)
+        shape = self._shape(name, value, pattern, _SHAPE)
         if 0 in value.shape:
             return Tensor(shape, value.dtype, Known(np.zeros(0, value.dtype)))
-        if isinstance(value, Prefix):
-            return self._prefix(name, value, shape)
         small = isinstance(value, np.ndarray) and value.ndim <= 1 and value.size <= _MOST_VALUES
         reader = cache(partial(self.contents, name, value.copy(), shape)) if small else None
         fed = Tensor(shape, value.dtype, Fed(name, reader))
         fed.storage = getattr(value, "storage", None)
         return fed
 
-    def _prefix(self, name: str, value: Prefix, shape: list[Dim]) -> Tensor:
-        room = self._axis(value.sizes[-1], "\0room")
+    def _shape(
+        self, name: str, value: Any, pattern: Pattern | None, read: Callable[[Any], Any]
+    ) -> list[Dim]:
+        self._kinds[name] = _kind(value)
+        if self._kinds[name] is None:
+            raise UnsupportedError("sequences, maps and optional values have no GPU form")
+        types.compute_type(value.dtype)
+        self._sources.append((name, read))
+        if pattern is None or len(pattern) != len(value.shape):
+            pattern = (None,) * len(value.shape)
+        return list(map(self._axis, value.shape, pattern))
+
+    def _prefix(self, name: str, value: Prefix, pattern: Pattern | None) -> Tensor:
+        if (key := (value.form, pattern)) not in self._firsts:
+            shape = self._shape(name, value, pattern, _shape_and_room)
+            self._firsts[key] = name, shape, self._scope.symbol(value.form.room)
+        first, shape, room = self._firsts[key]
+        self._alike.setdefault(first, []).append(name)
         whole = Tensor(resized(shape, value.axis, room), value.dtype, Fed(name))
         whole.storage = value.whole.storage
         view = tensor(shape, value.dtype, lambda *at: whole[at])
@@ -164,6 +180,10 @@ class Feeds:
                 return None
         for name, kind in self._kinds.items():
             if _kind(values.get(name)) != kind:
+                return None
+        for first, names in self._alike.items():
+            forms = list(map(getattr, map(values.get, names), repeat("form"), repeat(None)))
+            if forms.count(values[first].form) < len(names):
                 return None
         for name, exact in self._exact.items():
             if values[name].tobytes() != exact:

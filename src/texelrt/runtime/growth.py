@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from texelrt.backends.base import DeviceArray, Engine
-from texelrt.primitives.types import Array
+from texelrt.primitives.types import Array, DType
 
 _LEAST_SPARE, _SPARE_BYTES = 256, 2**22  # places along the axis, if they take no more than this
 _MOST_RUNS = 4096  # that are copied when an array moves
@@ -26,20 +26,34 @@ class Roomy:
     axis: int
 
 
+class Form(NamedTuple):
+    """All that a plan needs to know of a `Prefix`. A cache's layers share one, to be quick."""
+
+    shape: tuple[int, ...]
+    room: int
+    dtype: DType
+    storage: Roomy
+
+    def with_length(self, length: int) -> Form:
+        return Form(_resized(self.shape, self.storage.axis, length), *self[1:])
+
+
 class Prefix:
-    """The first `length` places of `whole` along an axis."""
+    """The first places of `whole` along an axis."""
 
-    __slots__ = ("_claim", "axis", "dtype", "shape", "sizes", "storage", "whole")
+    __slots__ = ("_claim", "dtype", "form", "shape", "storage", "whole")
 
-    def __init__(self, whole: DeviceArray, storage: Roomy, length: int) -> None:
-        self.whole, self.storage, self.axis, self.dtype = whole, storage, storage.axis, whole.dtype
-        self.shape = _resized(whole.shape, storage.axis, length)
-        self.sizes = (*self.shape, whole.shape[storage.axis])
-        self._claim = {0: True}
+    def __init__(self, whole: DeviceArray, form: Form) -> None:
+        self.whole, self.form, self._claim = whole, form, {0: True}
+        self.shape, _, self.dtype, self.storage = form
+
+    @property
+    def axis(self) -> int:
+        return self.storage.axis
 
     def claim(self, length: int) -> bool:
         """Whether the caller may write up to `length`. Among threads too, only one may."""
-        return length <= self.sizes[-1] and self._claim.pop(0, False)
+        return length <= self.form.room and self._claim.pop(0, False)
 
     def numpy(self) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):  # the room after it may hold anything
@@ -54,7 +68,8 @@ def as_prefix(result: Any, axis: int) -> Any:
     """A result that was appended to once, and so may well be again. It has no room yet."""
     if not hasattr(result, "storage") or math.prod(result.shape[:axis]) > _MOST_RUNS:
         return result
-    return Prefix(result, Roomy(result.storage, axis), result.shape[axis])
+    storage = Roomy(result.storage, axis)
+    return Prefix(result, Form(result.shape, result.shape[axis], result.dtype, storage))
 
 
 class Growth(NamedTuple):
@@ -79,12 +94,25 @@ def make_room(
     wanted = [(old.whole, old.axis, _room(old, length, most)) for old, length in full.values()]
     copies = {}
     for (name, (old, _)), whole in zip(full.items(), engine.arrays.resized(wanted), strict=True):
-        copies[name] = Prefix(whole, old.storage, old.shape[old.axis])
+        copies[name] = Prefix(whole, old.form._replace(room=whole.shape[old.axis]))
         copies[name].claim(0)
     return copies
 
 
+def add_presents(values: dict[str, Any], growths: Sequence[Growth], lengths: Sequence[int]) -> None:
+    """Comes after the run that wrote them."""
+    before, grown, form = None, 0, None
+    for (past, present), length in zip(growths, lengths, strict=True):
+        old = values[past]
+        if length != grown or old.form != before:
+            before, grown, form = old.form, length, old.form.with_length(length)
+        assert form is not None
+        values[present] = Prefix(old.whole, form)
+
+
 def _room(past: Prefix, length: int, most_bytes: int) -> int:
     place = math.prod(_resized(past.shape, past.axis, 1)) * past.whole.storage.dtype.itemsize
-    spare = max(length // 2, min(_LEAST_SPARE, _SPARE_BYTES // place))
-    return min(length + spare, most_bytes // place)
+    step = max(1, min(_LEAST_SPARE, _SPARE_BYTES // place))
+    # In whole steps, the next text's cache is likely to lie where this one's did.
+    steps = -(-(length + max(length // 2, step)) // step)
+    return min(steps * step, most_bytes // place)

@@ -6,6 +6,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, TypeVar
 
 from texelrt import backends
@@ -117,7 +118,7 @@ class Runner:
         if isinstance(given, str):
             raise InputError(f"the output names are a list or None; write [{given!r}]")
         names: tuple[Any, ...] = tuple(given) if isinstance(given, Iterable) else (None,)
-        if not all(isinstance(name, str) for name in names):
+        if not all(map(isinstance, names, repeat(str))):
             raise InputError(f"the output names are a list of strings or None, not {given!r}")
         return names or self.outputs
 

@@ -17,7 +17,7 @@ from texelrt.plan.updates import Updates, plan_updates, writes_in_place
 from texelrt.primitives.tensor import Fed, Known, Tensor, Update
 from texelrt.runtime.contents import contents
 from texelrt.runtime.feeds import Feeds
-from texelrt.runtime.growth import Growth, Prefix, as_prefix, make_room
+from texelrt.runtime.growth import Growth, Prefix, add_presents, as_prefix, make_room
 from texelrt.runtime.loading import Loaded
 from texelrt.runtime.outline import Outline
 from texelrt.runtime.pieces import InPieces
@@ -200,8 +200,7 @@ class Stage:
             for name, axis in self._axes.items():
                 values[name] = as_prefix(values[name], axis or 0)
         if self.growths:
-            for (past, present), length in zip(self.growths, self._lengths(symbols), strict=True):
-                values[present] = Prefix(values[past].whole, values[past].storage, length)
+            add_presents(values, self.growths, self._lengths(symbols))
         for name, compute in self._on_host.items():
             values[name] = compute(symbols)
         for name, original in self._copies.items():

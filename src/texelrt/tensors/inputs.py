@@ -36,12 +36,13 @@ class Inputs:
             )
         if feeds.keys() != self._required:
             self._check_names(feeds)
-        values = {}
+        values, place = {}, self._place
         for name, value in feeds.items():
             port, dtype, accepted = self._rules[name]
             if dtype is not None:
                 if type(value) is Tensor:
-                    value = unwrap(value, self._place)
+                    data, found = value._held
+                    value = data if found is place else unwrap(value, place)
                     if value.dtype != dtype:
                         value = _converted(port, on_host(value))
                 elif type(value) is not np.ndarray or value.dtype != dtype:

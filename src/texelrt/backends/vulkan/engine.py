@@ -25,6 +25,8 @@ from texelrt.plan.flat import FlatPlan
 from texelrt.plan.images import ImageTarget
 from texelrt.shader.ir import Shader
 
+_CACHE_BLOCK = 2**26
+
 
 class VulkanEngine:
     def __init__(self, gpu: Gpu, options: Options) -> None:
@@ -54,7 +56,9 @@ class VulkanEngine:
         arenas = Arenas(pool, arena("device"), inputs, staging, arena("readback"))
         images = Arena(partial(ImageMemory, gpu, stats), block_bytes)
         self._resources = Resources(queue, stats, arenas, images)
-        self.arrays: Arrays = BufferArrays(pool, allocate, queue.copy, capabilities, stats)
+        self.arrays: Arrays = BufferArrays(
+            pool, allocate, queue.copy, capabilities, stats, _CACHE_BLOCK
+        )
 
     def compile(self, plan: FlatPlan) -> None:
         self._shaders.prepare(step.shader for step in plan.steps)
