@@ -76,3 +76,49 @@ def test_a_norm_and_a_rotation_join_the_product(name, interleaved):
     want = np.stack([turned.real, turned.imag], 2 if interleaved else 1)
     assert len(keys) == 1
     assert relative_error(got, want.reshape(got.shape)) < 1e-5
+
+
+def projections():
+    """Three products of one vector, with weights of three kinds, and their values."""
+    constants, narrow = four_bits(66, 1056)
+    constants |= {"w": floats(1056, 34), "v": floats(200, 1056)}
+    sizes = {"K": 1056, "N": 66, "block_size": 32}
+    nodes = [
+        node("MatMulNBits", ["x", "codes", "scales"], ["a"], domain="com.microsoft", **sizes),
+        node("Relu", ["x"], ["r"]),
+        node("MatMul", ["x", "w"], ["b"]),
+        node("Gemm", ["r", "v"], ["c"], transB=1),
+        node("ReduceMax", ["b"], ["m"]),
+        node("Gemm", ["x", "v"], ["e"], transB=1),
+        node("Add", ["e", "m"], ["d"]),  # which must wait for b
+    ]
+    feeds = {"x": floats(1, 1056)}
+    x, v = feeds["x"].astype(np.float64), constants["v"].T
+    b = x @ constants["w"]
+    want = x @ narrow.T, b, np.maximum(x, 0) @ v, x @ v + b.max()
+    return model_of(nodes, feeds, "abcd", constants), feeds, want
+
+
+@pytest.mark.parametrize("name", ["h100", "bifrost", "browser", "vulkan", "webgpu"])
+def test_products_of_one_vector_share_a_dispatch(name):
+    model, feeds, want = projections()
+    with opened(model, name) if name in DEVICES else open_session(model, backend=name) as session:
+        for got, value in zip(session.run(None, feeds), want, strict=True):
+            assert relative_error(got, value) < 1e-5
+        assert session.stats.dispatches == 5
+        assert name in DEVICES or session.check(feeds).ok
+
+
+@pytest.mark.parametrize("cuts", [[(0, 16), (16, 64)], [(40, 64), (3, 20)], [(0, 40), (20, 64)]])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_product_that_is_read_in_slices(cuts, whole):
+    constants = {"w": floats(136, 64), "bias": floats(64), "axis": [-1]}
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Add", ["p", "bias"], ["s"])]
+    for name, (start, end) in zip("ab", cuts, strict=True):
+        constants |= {f"{name}0": [start], f"{name}1": [end]}
+        nodes.append(node("Slice", ["s", f"{name}0", f"{name}1", "axis"], [name]))
+    feeds = {"x": floats(1, 136)}
+    want = feeds["x"].astype(np.float64) @ constants["w"] + constants["bias"]
+    with open_session(model_of(nodes, feeds, "abs"[: 2 + whole], constants)) as session:
+        for got, (start, end) in zip(session.run(None, feeds), [*cuts, (0, 64)], strict=False):
+            assert relative_error(got, want[:, start:end]) < 1e-5

@@ -76,7 +76,7 @@ def test_a_token_takes_few_dispatches_and_a_past_may_be_used_twice(name):
         for each in (past, first, second):
             pair.step(each, [[8]])
             pair.compare(each)
-        assert session.stats.dispatches <= 12 + SIZES.layers * (10 if style.head_norms else 8)
+        assert session.stats.dispatches <= 10 + SIZES.layers * (8 if style.head_norms else 6)
         assert session.stats.plans_built == 2
 
 

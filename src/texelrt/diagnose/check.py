@@ -101,7 +101,8 @@ class _StageCheck:
     def __init__(self, stage: Stage, symbols: list[int], report: Report) -> None:
         self._stage, self._symbols, self._report = stage, symbols, report
         self._program, self._nodes = stage.program, stage.program.nodes[stage.start : stage.end]
-        self._steps = {step.kernel.out: step for step in stage.plan.steps} if stage.plan else {}
+        steps = stage.plan.steps if stage.plan else []
+        self._steps = {part.out: step for step in steps for part in step.kernel.parts}
         named = ((name, stage.traced.get(name)) for node in self._nodes for name in node.outputs)
         self._stored = {n: t for n, t in named if isinstance(t, Tensor) and t in self._steps}
         self._waiting = list(dict.fromkeys(self._stored.values()))

@@ -120,16 +120,31 @@ class ComputeTarget:
             context = products.schedule(kernel, product, self.capabilities, units, choice)
         return [context.finish(f"{words}_{'matrix' if units.subgroup else 'tiled'}_{choice}")]
 
+    def _dots(self, kernel: Kernel) -> vectors.Dots | None:
+        """Its sums, if it takes the schedule for a few vectors."""
+        if scatters.suits(kernel) or direct.is_brief(kernel, self.capabilities):
+            return None
+        sums = vectors.Dots.of(kernel)
+        return None if sums is None or direct.is_small_matrix(sums, self.capabilities) else sums
+
+    def can_share_a_dispatch(self, kernel: Kernel) -> bool:
+        sums = None if kernel.core else self._dots(kernel)
+        return sums is not None and sums.is_narrow
+
     def _without_core(self, kernel: Kernel, words: str) -> list[Dispatch]:
         capabilities = self.capabilities
+        parts = [
+            vectors.Part(part, sums, vectors.choose(part, sums, capabilities))
+            for part in kernel.parts
+            if (sums := self._dots(part))
+        ]
+        if parts:
+            names = "_".join(dict.fromkeys(str(part.sweep) for part in parts))
+            return [vectors.schedule(parts, capabilities).finish(f"{words}_vectors_{names}")]
         if scatters.suits(kernel):
             return scatters.schedule(kernel, capabilities, words)
         if direct.is_brief(kernel, capabilities):
             return [maps.schedule(kernel, capabilities, self.literal_sizes).finish(words)]
-        if (sums := vectors.Dots.of(kernel)) and not direct.is_small_matrix(sums, capabilities):
-            sweep = vectors.choose(kernel, sums, capabilities)
-            context = vectors.schedule(kernel, sums, capabilities, sweep)
-            return [context.finish(f"{words}_vectors_{sweep}")]
         if widths := sharing.widths(kernel, capabilities):
             return [maps.in_tiles(kernel, capabilities, widths).finish(words)]
         if rows.suits(kernel):

@@ -126,6 +126,14 @@ class ShaderContext:
             with self.b.when(group < self.size(count)), self.b.without_leaving():
                 yield self.hold(group, count)
 
+    @contextmanager
+    def branch(self, condition: Value) -> Iterator[None]:
+        """For whole workgroups. What the block computes stays in it, so the others skip that."""
+        before = dict(self._indices)
+        with self.b.when(condition), self.b.without_leaving():
+            yield
+        self._indices = before
+
     def fail_if(self, condition: Value, message: str) -> None:
         if message not in self._errors:
             self._errors.append(message)

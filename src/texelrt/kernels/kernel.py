@@ -33,6 +33,12 @@ class Kernel:
     # All that it computes, in order, with whether each is more than a view.
     fused: dict[Tensor, bool] = field(default_factory=dict)
     watched: bool = False  # whether it reports a finite result that its halves cannot hold
+    # Others that run in its dispatch. None reads what another writes.
+    siblings: tuple[Kernel, ...] = ()
+
+    @property
+    def parts(self) -> tuple[Kernel, ...]:
+        return self, *self.siblings
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -50,6 +56,11 @@ class Kernel:
     def describe(self) -> Description:
         """Kernels whose descriptions have equal lines can share a shader."""
         text = Description()
+        for part in self.parts:
+            part._add_to(text)
+        return text
+
+    def _add_to(self, text: Description) -> None:
         names = [list(map(text.name, part)) for part in (self.variables, self.columns, self.exprs)]
         names.append([text.name(self.out), *map(text.index, self.position)])
         if self.core:
@@ -57,7 +68,6 @@ class Kernel:
             zeroes = isinstance(self.core, Attention) and self.core.zero_if_all_masked
             names.append([type(self.core).__name__, str(self.core.halves), str(zeroes)])
         text.lines.append(f"{names} {self.watched}")
-        return text
 
 
 @dataclass(eq=False)

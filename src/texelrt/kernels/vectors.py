@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 from texelrt.kernels.codes import shared_scale, without_cast
 from texelrt.kernels.context import ShaderContext
@@ -35,6 +35,7 @@ _MOST_VECTORS = 8
 _LITTLE_WORK = 2**28  # multiply-adds that take less time than a plan, whatever their schedule
 _LEAST_DEPTH, _LEAST_ROWS = 128, 16
 _AT_ONCE = 4  # sums that cross a team together, which bounds the shared memory for that
+_MOST_SHARING_ROWS = 2**14  # of a part, so that a dispatch of several fits one axis of its grid
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,19 @@ class Dots:
         extent = self.vectors.extent
         return 1 if roughly(extent) is extent or self.norms else ceil_div(extent, self.count)
 
+    @property
+    def is_narrow(self) -> bool:
+        return same(self.batches, 1) and self.rows.extent <= _MOST_SHARING_ROWS
+
+    @cached_property
+    def rotates(self) -> bool:
+        """Whether rows half an axis apart need each other's sums."""
+        if not is_multiple(self.rows.variables[-1].extent, 4):
+            return False
+        item = Index.of(Var(self.rows.extent // 4))
+        plain = self.rows.run(item * 4, 4)
+        return len(_distinct(self, _far_pairs(self.rows, item))) < len(_distinct(self, plain))
+
 
 def are_few(count: Dim, most: int, work: int) -> bool:
     """Whether it is at most `most`. The guard lets it grow while the work stays little."""
@@ -162,7 +176,7 @@ def choose(kernel: Kernel, sums: Dots, capabilities: Capabilities) -> Sweep:
     quantized = stored.type != "f32" or stored.storage.bits < 16
     wanted = 32 if quantized else 128 // stored.storage.bits
     lengths = [n for n in (32, 16, 8, 4) if min(8, wanted) <= n <= wanted and sums.depth % n == 0]
-    counts = [4] if _rotates(sums) else [lanes_in(kernel.variables[-1].extent, 2)]
+    counts = [4] if sums.rotates else [lanes_in(kernel.variables[-1].extent, 2)]
     shares = list(
         itertools.product(counts + [1] * (kernel.out.storage.bits > 16 and counts == [2]), lengths)
     )
@@ -178,7 +192,7 @@ def choose(kernel: Kernel, sums: Dots, capabilities: Capabilities) -> Sweep:
 
 def _registers(sums: Dots, rows: int, run: int) -> int:
     each = sum(run // 4 + 2 * len(loads([weight])) + 2 * sums.count for weight in sums.weights)
-    return rows * each // (1 + _rotates(sums)) + 4 * sums.count + 24
+    return rows * each // (1 + sums.rotates) + 4 * sums.count + 24
 
 
 def _time(sums: Dots, sweep: Sweep, capabilities: Capabilities) -> float:
@@ -206,49 +220,76 @@ def _far_pairs(rows: Axis, item: Index) -> list[dict[Var, Index]]:
     return [lane_at(outer, before) | {last: place} for place in places]
 
 
-def _rotates(sums: Dots) -> bool:
-    if not is_multiple(sums.rows.variables[-1].extent, 4):
-        return False
-    item = Index.of(Var(sums.rows.extent // 4))
-    plain = sums.rows.run(item * 4, 4)
-    return len(_distinct(sums, _far_pairs(sums.rows, item))) < len(_distinct(sums, plain))
+@dataclass(frozen=True)
+class Part:
+    """A kernel, and how its workgroups go about it. A dispatch may hold several."""
+
+    kernel: Kernel
+    sums: Dots
+    sweep: Sweep
+
+    @property
+    def groups(self) -> Dim:
+        """For each batch of vectors."""
+        return ceil_div(self.sums.rows.extent // self.sweep.rows, self.sweep.teams)
 
 
-def schedule(kernel: Kernel, sums: Dots, capabilities: Capabilities, sweep: Sweep) -> ShaderContext:
-    context = ShaderContext(capabilities, sweep.size * sweep.teams)
+class _Scratch:
+    """Shared memory, which serves whichever part a workgroup takes."""
+
+    def __init__(self, context: ShaderContext) -> None:
+        self.vectors = context.b.shared("u32x4", 0)
+        self.team, self.workgroup = Team(context, 1), Team(context, context.b.workgroup)
+
+
+def schedule(parts: Sequence[Part], capabilities: Capabilities) -> ShaderContext:
+    context = ShaderContext(capabilities, parts[0].sweep.size * parts[0].sweep.teams)
     context.use_subgroups()
-    items = sums.rows.extent // sweep.rows
-    groups = ceil_div(items, sweep.teams)
-    with context.workgroups(sums.batches * groups) as number:
-        batch, group = (
-            (Index.of(0), number) if same(sums.batches, 1) else (number // groups, number % groups)
-        )
-        item = group * sweep.teams + context.thread() // sweep.size
-        team = _Team(context, sums, sweep, context.clamped(item, items), batch * sums.count)
-        passes = ceil_div(sums.depth, sweep.tile.rows * sweep.run)
-        with context.b.loop(int(passes), hint="rolled") as counter:
-            team.add(context.hold(counter, passes) * sweep.tile.rows, passes > 1)
-        team.finish(kernel, context.below(item, items))
+    scratch, counts = _Scratch(context), [part.sums.batches * part.groups for part in parts]
+    with context.workgroups(sum(counts)) as number:
+        if len(parts) == 1:
+            _run(context, parts[0], scratch, number)
+            return context
+        for part, count, end in zip(parts, counts, itertools.accumulate(counts), strict=True):
+            mine = context.index(number - (end - count))
+            with context.branch((mine >= 0) & (mine < context.size(count))):
+                _run(context, part, scratch, context.hold(mine, count))
     return context
+
+
+def _run(context: ShaderContext, part: Part, scratch: _Scratch, number: Index) -> None:
+    sums, sweep, groups = part.sums, part.sweep, part.groups
+    items = sums.rows.extent // sweep.rows
+    batch, group = (
+        (Index.of(0), number) if same(sums.batches, 1) else (number // groups, number % groups)
+    )
+    item = group * sweep.teams + context.thread() // sweep.size
+    team = _Team(context, part, scratch, context.clamped(item, items), batch * sums.count)
+    passes = ceil_div(sums.depth, sweep.tile.rows * sweep.run)
+    with context.b.loop(int(passes), hint="rolled") as counter:
+        team.add(context.hold(counter, passes) * sweep.tile.rows, passes > 1)
+    team.finish(part.kernel, context.below(item, items))
 
 
 class _Team:
     """The invocations that share some rows."""
 
     def __init__(
-        self, context: ShaderContext, sums: Dots, sweep: Sweep, item: Index, first: Index
+        self, context: ShaderContext, part: Part, scratch: _Scratch, item: Index, first: Index
     ) -> None:
+        sums, sweep, self.scratch = part.sums, part.sweep, scratch
         self.context, self.b, self.sums, self.sweep = context, context.b, sums, sweep
         self.member = context.thread() % sweep.size
         self.rows = sums.rows.run(item * sweep.rows, sweep.rows)
-        if _rotates(sums):
+        if sums.rotates:
             self.rows = _far_pairs(sums.rows, item)
         self.groups = list(_distinct(sums, self.rows).values())
         self.first = first  # of its vectors
         places = (context.clamped(first + at, sums.vectors.extent) for at in range(sums.count))
         self.vectors = list(map(sums.vectors.at, places))
         self.tiles = [sweep.tile.moved(at * sweep.tile.size) for at in range(sums.count)]
-        self.memory = self.b.shared("u32x4", self.tiles[-1].end)
+        self.memory = scratch.vectors
+        self.memory.length = max(self.memory.length, self.tiles[-1].end)
         zero = self.b.const(0, "f32")
         self.totals, self.norms = (
             [[self.b.variable(zero) for _ in each] for _ in self.vectors]
@@ -313,8 +354,9 @@ class _Team:
 
     def finish(self, kernel: Kernel, real: Value) -> None:
         context, b, sums = self.context, self.b, self.sums
-        totals = _summed(Team(context, self.sweep.size), self.totals)
-        norms = _summed(Team(context, b.workgroup), self.norms)
+        self.scratch.team.count = self.sweep.size
+        totals = _summed(self.scratch.team, self.totals)
+        norms = _summed(self.scratch.workgroup, self.norms)
         for at, vector in enumerate(self.vectors):
             found = {
                 key: x for keys, x in zip(self.groups, totals[at], strict=True) for key in keys

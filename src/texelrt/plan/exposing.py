@@ -14,12 +14,13 @@ from texelrt.sizes.index import Index, Var
 def exposing(plan: Plan, tensors: Sequence[Tensor], target: Target) -> Plan:
     """Its outputs are copies of `tensors`, with their axes in the order of their memory."""
     copies = {tensor: _copy(tensor, target) for tensor in tensors}
-    last = {step.kernel.out: at for at, step in enumerate(plan.steps)}
+    last = {k.out: at for at, step in enumerate(plan.steps) for k in step.kernel.parts}
     steps = []
     for at, step in enumerate(plan.steps[: 1 + max(map(last.__getitem__, tensors))]):
         steps.append(step)
-        if (copy := copies.get(step.kernel.out)) and last[step.kernel.out] == at:
-            steps += [Step(dispatch, copy) for dispatch in target.schedule(copy, "copy")]
+        for part in step.kernel.parts:
+            if (copy := copies.get(part.out)) and last[part.out] == at:
+                steps += [Step(dispatch, copy) for dispatch in target.schedule(copy, "copy")]
     return replace(plan, steps=steps, outputs=[copy.out for copy in copies.values()])
 
 

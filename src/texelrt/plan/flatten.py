@@ -26,13 +26,13 @@ def flatten(plan: Plan) -> FlatPlan:
             slots[step.kernel.out],
             row.each(step.dispatch.uniforms),
             row.each(step.dispatch.grid),
-            row(work.work(step.kernel)),
+            row(sum(map(work.work, step.kernel.parts))),
             tuple(step.dispatch.errors),
             row(step.turns) if step.loop else None,
         )
         for step in plan.steps
     ]
-    kernels = {step.kernel: step.turns for step in plan.steps}
+    kernels = {part: step.turns for step in plan.steps for part in step.kernel.parts}
     stored = sum(turns * k.size * (k.out.storage.bits // 8) for k, turns in kernels.items())
     inputs, constants, outputs = (
         [slots[tensor] for tensor in group] for group in (plan.inputs, plan.constants, plan.outputs)

@@ -17,8 +17,9 @@ from texelrt.plan.loops import ordered_by_loop
 from texelrt.plan.pieces import Cuts
 from texelrt.plan.precision import Precision, assign
 from texelrt.plan.saved import Recipe, SavedSchedules
+from texelrt.plan.siblings import with_siblings_joined
 from texelrt.plan.splitting import split_products
-from texelrt.plan.updates import Updates, write_in_place
+from texelrt.plan.updates import Updates, write_in_place, writes_in_place
 from texelrt.primitives.loops import Loop
 from texelrt.primitives.tensor import Attention, Known, Tensor
 from texelrt.sizes.size import Dim, Scope
@@ -46,7 +47,7 @@ class Step:
 
     @property
     def flops(self) -> Dim:
-        return self.turns * work.flops(self.kernel)
+        return self.turns * sum(map(work.flops, self.kernel.parts))
 
 
 @dataclass(eq=False)
@@ -83,6 +84,9 @@ def make_plan(
         kernels = target.with_images(kernels, set(outputs))
     elif isinstance(target, ComputeTarget) and target.capabilities.half_storage:
         kernels = with_rounded_outputs(kernels, set() if updates.roots else set(outputs))
+    if merge and writes_in_place(target) and not updates.loops:
+        assert isinstance(target, ComputeTarget)
+        kernels = with_siblings_joined(kernels, target)
     loops = ordered_by_loop(kernels, updates.loops)
     steps = _steps([*loops], scope, target, cache if isinstance(target, ComputeTarget) else None)
     for step in steps:
