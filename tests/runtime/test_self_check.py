@@ -3,8 +3,9 @@
 import pickle
 import warnings
 
+import numpy as np
 import pytest
-from support.gpu_tools import expected, floats, open_session, relative_error
+from support.gpu_tools import expected, floats, open_session, relative_error, shaders_run
 from support.graph_tools import parse
 
 import texelrt
@@ -13,6 +14,7 @@ from texelrt import DeviceError, flags
 from texelrt.backends import choose_device, shaders
 from texelrt.backends.base import Device
 from texelrt.backends.faults import LostDevice
+from texelrt.kernels import sums
 from texelrt.runtime import self_check
 from texelrt.shader.builder import Builder
 
@@ -159,3 +161,23 @@ def test_a_sound_device_passes_with_every_path_in_use(monkeypatch, capsys):
     used = {path for path, mark in marks.items() if any(mark in x.text for x in seen)}
     assert used == set(session.device.features)
     assert any("_tiled_" in shader.key for shader in seen), "the product that f32 uses"
+
+
+@pytest.mark.matrix_units
+@pytest.mark.parametrize("drops_a_bit", [False, True])
+def test_integer_products_need_matrix_units_whose_sums_are_exact(monkeypatch, drops_a_bit):
+    if "cooperative_matrix" not in choose_device("vulkan", None).features:
+        pytest.skip("this device has no matrix units")
+    read = sums.read_floats
+
+    def coarse(context, *place):
+        mask = 0xFFFFFFFE if context.b.subgroup else 0xFFFFFFFF
+        return [(x.bitcast("u32") & mask).bitcast("f32") for x in read(context, *place)]
+
+    if drops_a_bit:
+        monkeypatch.setattr(sums, "read_floats", coarse)
+    a, b = np.random.default_rng(0).integers(240, 256, (2, 256, 256), np.uint8)
+    model = parse("g (uint8[256, 256] a) => (int32[256, 256] y) { y = MatMulInteger (a, b) }", b=b)
+    got, keys = shaders_run(open_session(model, precision="f16"), {"a": a})
+    np.testing.assert_array_equal(got, a.astype(np.int32) @ b)
+    assert ("_matrix_" in keys[0]) != drops_a_bit

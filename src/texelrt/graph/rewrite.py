@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from texelrt.graph.integers import merge_integer_products
 from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import captured_names, needed_nodes, reads
-from texelrt.graph.tensors import frozen
-
-_FLOATS = (np.float16, np.float32, np.float64)
-# Every device can bind this much. Larger merged weights might have to be split again.
-_MAX_MERGED_BYTES = 128 * 2**20
+from texelrt.graph.values import MAX_MERGED_BYTES, Values
 
 
 def rewrite(graph: Graph) -> Graph:
@@ -24,6 +20,7 @@ def rewrite(graph: Graph) -> Graph:
     # From here on the nodes are copies, which each step changes in place.
     for step in (_drop_dead, _share_searches, _drop_identities, _fold_batch_norms, _merge_products):
         step(graph)
+    merge_integer_products(graph)
     _drop_dead(graph)
     return graph
 
@@ -85,47 +82,8 @@ def _drop_identities(graph: Graph) -> None:
     graph.nodes = kept
 
 
-class _Values:
-    """What a step needs to know of a graph's values, and a way to add to them."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._constants = graph.constants
-        self._replaceable = {port.name for port in graph.optional_inputs}
-        self.uses = Counter(name for node in graph.nodes for name in reads(node))
-        self.uses.update(port.name for port in graph.outputs)
-        self._taken = {*self.uses, *graph.constants, *(port.name for port in graph.inputs)}
-        self._taken.update(name for node in graph.nodes for name in node.outputs)
-
-    def floats(self, name: str) -> NDArray[Any] | None:
-        """The value of a floating-point constant that no feed can replace."""
-        value = None if name in self._replaceable else self._constants.get(name)
-        return value if value is not None and value.dtype in _FLOATS else None
-
-    def weight(self, node: Node) -> NDArray[Any] | None:
-        """The node's second input, if it is a constant that nothing else uses."""
-        return self.floats(node.inputs[1]) if self.uses[node.inputs[1]] == 1 else None
-
-    def bias(self, node: Node, dtype: np.dtype[Any]) -> NDArray[Any] | None:
-        """What a Conv or Gemm adds: zero if nothing, None if it is no constant."""
-        if len(node.inputs) < 3 or not node.inputs[2]:
-            return np.zeros((), dtype)
-        return self.floats(node.inputs[2])
-
-    def fresh(self, name: str) -> str:
-        while name in self._taken:
-            name += "'"
-        self._taken.add(name)
-        self.uses[name] = 1
-        return name
-
-    def add(self, name: str, value: NDArray[Any]) -> str:
-        name = self.fresh(name)
-        self._constants[name] = frozen(value)
-        return name
-
-
 def _fold_batch_norms(graph: Graph) -> None:
-    values = _Values(graph)
+    values = Values(graph)
     producers: dict[str, Node] = {}
     kept = []
     for node in graph.nodes:
@@ -139,7 +97,7 @@ def _fold_batch_norms(graph: Graph) -> None:
     graph.nodes = kept
 
 
-def _fold(node: Node, norm: Node, values: _Values) -> bool:
+def _fold(node: Node, norm: Node, values: Values) -> bool:
     """Makes the Conv or Gemm `node` do the work of `norm` too, if it can."""
     training = norm.attributes.get("training_mode") or any(norm.outputs[1:])
     weight = values.weight(node)
@@ -179,7 +137,7 @@ class _Product:
 
 
 def _merge_products(graph: Graph) -> None:
-    values = _Values(graph)
+    values = Values(graph)
     adds = {name: node for node in graph.nodes if _is(node, "Add") for name in node.inputs}
     groups: dict[object, list[_Product]] = {}
     for node in graph.nodes:
@@ -188,13 +146,13 @@ def _merge_products(graph: Graph) -> None:
             groups.setdefault(key, []).append(product)
     replacements: dict[Node, list[Node]] = {}
     for group in groups.values():
-        if len(group) > 1 and sum(p.weight.nbytes for p in group) <= _MAX_MERGED_BYTES:
+        if len(group) > 1 and sum(p.weight.nbytes for p in group) <= MAX_MERGED_BYTES:
             replacements.update((node, []) for product in group for node in product.nodes)
             replacements[group[0].nodes[0]] = _merged(group, values)
     graph.nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
 
 
-def _product(node: Node, values: _Values, adds: dict[str, Node]) -> _Product | None:
+def _product(node: Node, values: Values, adds: dict[str, Node]) -> _Product | None:
     weight, attributes = values.weight(node), node.attributes
     if weight is None or weight.ndim != 2 or weight.size == 0:
         return None
@@ -215,7 +173,7 @@ def _product(node: Node, values: _Values, adds: dict[str, Node]) -> _Product | N
     return _Product([node], weight, None)
 
 
-def _merged(group: list[_Product], values: _Values) -> list[Node]:
+def _merged(group: list[_Product], values: Values) -> list[Node]:
     """The new nodes keep the old ones' opset, so that a subgraph can still be written as ONNX."""
     first = group[0].nodes[0]
     stem = f"{first.outputs[0]}/merged"
@@ -236,9 +194,9 @@ def _merged(group: list[_Product], values: _Values) -> list[Node]:
         ]
         nodes.append(step("Add", nodes[-1].outputs[0], "bias", np.concatenate(biases)))
     outputs = [product.nodes[-1].outputs[0] for product in group]
-    split = Node("Split", [nodes[-1].outputs[0]], outputs, {"axis": -1}, opset=first.opset)
-    if split.opset < 13:
-        split.attributes["split"] = sizes
-    else:
-        split.inputs.append(values.add(f"{stem}_sizes", np.array(sizes, np.int64)))
-    return [*nodes, split]
+    return [
+        *nodes,
+        values.split(
+            nodes[-1].outputs[0], dict(zip(outputs, sizes, strict=True)), stem, first.opset
+        ),
+    ]

@@ -23,18 +23,31 @@ def without_cast(context: ShaderContext, weight: Value) -> Value:
     code, zero = weight, 0.0
     if weight.op == "sub" and weight.args[1].op == "const" and weight.args[1].number in range(256):
         code, zero = weight.args[0], weight.args[1].number
-    if code.op != "cast" or code.args[0].op != "and" or code.args[0].type != "u32":
+    if code.op != "cast" or (field := _field(code.args[0])) is None:
         return weight
-    (word, mask), shift = code.args[0].args, 0
-    if mask.op != "const" or mask.data > 255:
-        return weight
-    if word.op == "shr" and word.args[1].op == "const":
-        word, shift = word.args[0], word.args[1].data
-    if mask.data << shift >= 2**23:
+    word, shift, mask, offset = field
+    if mask << shift >= 2**23:
         word, shift = word >> shift // 8 * 8, shift % 8
     base = 2.0 ** (23 - shift)
-    placed: Value = word & mask.data << shift | b.const(base, "f32").bitcast("u32")
-    return placed.bitcast("f32") - (base + zero)
+    placed: Value = word & mask << shift | b.const(base, "f32").bitcast("u32")
+    return placed.bitcast("f32") - (base + zero + offset)
+
+
+def _field(code: Value) -> tuple[Value, int, int, int] | None:
+    """The parts of `(word >> shift & mask) - offset`, if that is the value of a code."""
+    if code.op not in ("and", "shr") or code.args[1].op != "const":
+        return None
+    word, number = code.args[0], code.args[1].data
+    if (code.op, code.type) == ("and", "u32") and number <= 255:
+        shifted = word.op == "shr" and word.args[1].op == "const"
+        return (word.args[0], word.args[1].data, number, 0) if shifted else (word, 0, number, 0)
+    if (code.op, code.type, number, word.op) != ("shr", "i32", 24, "bitcast"):
+        return None
+    word, left = word.args[0], 0
+    if word.op == "shl" and word.args[1].op == "const" and word.args[1].data in (8, 16, 24):
+        word, left = word.args[0], word.args[1].data
+    # Turning its sign bit adds 128 to a signed byte.
+    return (word ^ 0x80808080, 24 - left, 255, 128) if word.type == "u32" else None
 
 
 def bound(weight: Value) -> Value:

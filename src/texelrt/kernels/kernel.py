@@ -95,6 +95,7 @@ class Capabilities:
     subgroups_vary: bool = False  # whether the device may choose larger ones than that
     matrix: tuple[int, int, int] | None = None  # M, N and K of an f16 product with f32 sums
     half_sums: bool = False  # whether it may also have sums in f16
+    exact_sums: bool = True  # whether its sums of whole numbers are right up to 2**24
     half_storage: bool = True
     rounds_halves: bool = False  # whether a float too large for a half is sure to become infinite
     # About how many workgroups keep the device busy.

@@ -20,8 +20,9 @@ from texelrt.primitives.tensor import Map, Tensor, constant, tensor
 from texelrt.primitives.types import FLOAT32, UINT8, DType
 from texelrt.primitives.walk import reads
 from texelrt.sizes.index import Index
-from texelrt.sizes.size import Dim, ceil_div, hint
+from texelrt.sizes.size import Dim, ceil_div, hint, roughly
 
+_ONE_SWEEP = 2**15  # elements whose range one workgroup finds sooner than two dispatches do
 _FEW = 4096  # decoding so few weights beforehand costs no memory to speak of
 
 
@@ -34,7 +35,9 @@ def nearest_quotient(a: Expr, b: Expr) -> Expr:
     top <<= halved
     # 25 bits of the quotient: a guess, and what its small remainder adds. No quotient is a tie.
     guess = (top.cast("f32") / bottom.cast("f32") * 2.0**24).cast("i32") - 16
-    digits = guess + ((top << 24) - guess * bottom) / bottom
+    rest = (top << 24) - guess * bottom
+    more = (rest.cast("f32") / bottom.cast("f32") - 0.5).cast("i32")  # right, or one too few
+    digits = guess + more + (rest - more * bottom >= bottom).cast("i32")
     exponent = high - low + 127 - halved
     exact = ((exponent - 1 << 23) + (digits + 1 >> 1)) | ((bits[0] ^ bits[1]) & -(2**31))
     normal = ex.TRUE
@@ -46,15 +49,18 @@ def nearest_quotient(a: Expr, b: Expr) -> Expr:
 def encoded(steps: Tensor, zero: Tensor) -> Tensor:
     """Rounds to even, adds the zero point, and saturates to its type."""
     refuse(**{f"quantizing to {zero.dtype}": zero.type == "f32" or types.bits(zero.dtype) > 16})
-    count = 2 ** types.bits(zero.dtype)
-    low = -count // 2 if zero.type == "i32" else 0
 
     def code(offset: Expr, value: Expr) -> Expr:
-        shifted = ex.apply("round", value) + offset.cast("f32")
-        inside = ex.select(fn.is_nan(value), float(low), fn.clamp(shifted, low, low + count - 1))
-        return inside.cast(zero.type)
+        return _saturated(value, offset.cast("f32"), zero.dtype).cast(zero.type)
 
     return elementwise(code, zero, steps)
+
+
+def _saturated(steps: Expr, offset: ex.Operand, dtype: DType) -> Expr:
+    count = 2 ** types.bits(dtype)
+    low = -count // 2 if types.compute_type(dtype) == "i32" else 0
+    shifted = ex.apply("round", steps) + offset
+    return ex.select(fn.is_nan(steps), float(low), fn.clamp(shifted, low, low + count - 1))
 
 
 def quantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -72,15 +78,43 @@ def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> 
         return (code.cast("f32") - offset.cast("f32")) * step
 
     y = elementwise(value, x, scale, zero or constant(0, FLOAT32), dtype=dtype)
+    return decoding(y) if hint(x.size) > _FEW and _is_constant(x) else y
+
+
+def _is_constant(x: Tensor) -> bool:
     sources = reads(x.source.exprs) if isinstance(x.source, Map) else [x]
-    is_weight = hint(x.size) > _FEW and all(source.array is not None for source in sources)
-    return decoding(y) if is_weight else y
+    return all(source.array is not None for source in sources)
+
+
+def _is_computed(x: Tensor) -> bool:
+    while isinstance(x.source, Map) and x.source.value.op == "load":
+        x = x.source.value.data
+    return isinstance(x.source, Map) and not x.source.decodes and not _is_constant(x)
+
+
+def centred(call: Call, x: Tensor, zero: Tensor | None) -> Tensor:
+    """Bytes less their zero point, as floats. Those that the device computes are stored so, once
+    for all their readers. Others stay narrow, and their readers decode them."""
+    fixed = None if zero is None else zero.array
+    if zero is None or (fixed is not None and not fixed.any()):
+        zero, fixed = constant(0, FLOAT32), None
+    point = zero if fixed is None else (fixed.shape, fixed.tobytes(), fixed.dtype)
+    key = "centred", x, (point if zero.type != "f32" else None)
+    if key not in call.tracing.memo:
+        y = elementwise(lambda c, z: c.cast("f32") - z.cast("f32"), x, zero, dtype=FLOAT32)
+        call.tracing.memo[key] = y if _is_computed(x) else decoding(y)
+    found: Tensor = call.tracing.memo[key]
+    return found
+
+
+def as_scalar(x: Tensor) -> Tensor:
+    return compose.reshape(x, ()) if x.rank else x
 
 
 def along(parameter: Tensor, shape: Sequence[Dim], axis: int, block: int = 0) -> Tensor:
     """A scale or a zero point for the tensor, an axis or blocks, in a shape that broadcasts."""
     if parameter.size == 1:
-        return compose.reshape(parameter, ())
+        return as_scalar(parameter)
     axis = axis_of(axis, len(shape))
     blocks = compose.resized(shape, axis, ceil_div(shape[axis], block)) if block > 0 else None
     if parameter.shape != (blocks or (shape[axis],)):
@@ -129,30 +163,58 @@ def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = 
 @op("DequantizeLinear", domain="com.microsoft", word="dequantize")
 def dequantize_linear(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     spread, dtype = _spreader(call, x), _named_type(call, "output_dtype", scale.dtype)
-    return dequantized(x, spread(scale), spread(zero) if zero else None, dtype)
+    zero = spread(zero) if zero else None
+    if zero and zero.array is not None and zero.type != "f32" and not zero.array.any():
+        zero = None
+    if x.type != "f32" and types.bits(x.dtype) <= 8 and _is_computed(x):
+        return elementwise(Expr.__mul__, centred(call, x, zero), spread(scale), dtype=dtype)
+    return dequantized(x, spread(scale), zero, dtype)
 
 
 @op("DynamicQuantizeLinear", word="quantize")
 def dynamic_quantize_linear(call: Call, x: Tensor) -> list[Tensor]:
-    # How far each row reaches below zero and above. Rows first keep many workgroups busy.
-    rows = x if x.rank else compose.reshape(x, [1])
+    whole = x if x.rank else compose.reshape(x, [1])
+    is_small = call.tracing.has_teams and roughly(x.size) <= _ONE_SWEEP
+    # Rows first keep many workgroups busy.
+    rows = None if is_small else _extremes_of_rows(whole, 2 if x.rank > 3 else 1)
 
-    def reach(side: Index, *row: Index) -> Expr:
-        sign = ex.select(ex.less(side, 1), -1.0, 1.0)
-        return ex.reduce("max", rows.shape[-1:], lambda at: rows[[*row, at]] * sign)
+    def both() -> list[Expr]:
+        if rows is None:
+            least, most = _extremes(whole, ())
+        else:
+            least = ex.reduce("min", rows.shape[:-1], lambda *row: rows[[*row, 0]])
+            most = ex.reduce("max", rows.shape[:-1], lambda *row: rows[[*row, 1]])
+        below = fn.maximum(-least, 0.0)
+        span = below + fn.maximum(most, 0.0)
+        step = ex.select(span.eq(0), 1.0, nearest_quotient(span, ex.const(255, "f32")))
+        return [step, _saturated(nearest_quotient(below, step), 0.0, UINT8)]
 
-    reaches = tensor([2, *rows.shape[:-1]], FLOAT32, reach)
+    scale, point = compose.unstacked(compose.side_by_side((), FLOAT32, both))
+    zero = elementwise(lambda value: value.cast("u32"), point, dtype=UINT8)
+    codes = elementwise(
+        lambda value, step, offset: _saturated(nearest_quotient(value, step), offset, UINT8).cast(
+            "u32"
+        ),
+        x,
+        scale,
+        point,
+        dtype=UINT8,
+    )
+    return [codes, scale, zero]
 
-    def furthest(side: int) -> Expr:
-        most = ex.reduce("max", reaches.shape[1:], lambda *row: reaches[[side, *row]])
-        return fn.maximum(most, 0.0)
 
-    def step(span: Expr) -> Expr:
-        return ex.select(span.eq(0), 1.0, nearest_quotient(span, ex.const(255, "f32")))
+def _extremes(x: Tensor, row: Sequence[Index]) -> list[Expr]:
+    def term(*at: Index) -> Expr:
+        return x[[*row, *at]]
 
-    scale = tensor((), FLOAT32, lambda: step(furthest(0) + furthest(1)))
-    zero = quantized(tensor((), FLOAT32, lambda: furthest(0)), scale, constant(0, UINT8))
-    return [quantized(x, scale, zero), scale, zero]
+    return [
+        ex.reduce("min", x.shape[len(row) :], term),
+        ex.reduce("max", x.shape[len(row) :], term),
+    ]
+
+
+def _extremes_of_rows(x: Tensor, axes: int) -> Tensor:
+    return compose.side_by_side(x.shape[:-axes], FLOAT32, lambda *row: _extremes(x, row))
 
 
 def unpacked(packed: Tensor, bits: int, length: Dim) -> Tensor:

@@ -16,6 +16,8 @@ from texelrt.ops.convolution import add_bias, convolve
 from texelrt.ops.microsoft import DOMAIN, plus
 from texelrt.ops.quantization import (
     along,
+    as_scalar,
+    centred,
     decoding,
     dequantized,
     dynamic_quantize_linear,
@@ -30,7 +32,7 @@ from texelrt.ops.windows import channels_first, channels_last
 from texelrt.primitives import compose, types
 from texelrt.primitives.compose import agree, checked_index, elementwise, in_order, show
 from texelrt.primitives.expr import Expr, apply
-from texelrt.primitives.tensor import Tensor, constant, tensor
+from texelrt.primitives.tensor import Contraction, Map, Tensor, constant, tensor
 from texelrt.primitives.types import FLOAT32, INT32, UINT8
 from texelrt.sizes.size import ceil_div, product
 
@@ -38,33 +40,40 @@ _EXACT = 2**24  # float32 holds every integer up to here
 _STEP = 32  # pieces are a multiple of this long, so that loads stay aligned
 
 
-def _centred(x: Tensor, zero: Tensor | None) -> tuple[Tensor, int]:
+def _centred(call: Call, x: Tensor, zero: Tensor | None) -> tuple[Tensor, int]:
     """`x - zero` in floats, and the most that its magnitude can be."""
     refuse(**{f"an integer product of {x.dtype}": x.type == "f32" or types.bits(x.dtype) > 8})
-    if zero is None or (zero.array is not None and not zero.array.any()):
-        floats = elementwise(lambda code: code.cast("f32"), x, dtype=FLOAT32)
-        return decoding(floats), 128 if x.type == "i32" else 255
-    floats = elementwise(lambda c, z: c.cast("f32") - z.cast("f32"), x, zero, dtype=FLOAT32)
-    return decoding(floats), 255
+    has_none = zero is None or (zero.array is not None and not zero.array.any())
+    return centred(call, x, zero), 128 if has_none and x.type == "i32" else 255
 
 
 def _heaviest(w: Tensor, zero: Tensor | None, summed: Sequence[int]) -> float:
-    """The largest sum of the magnitudes of `w - zero`. Real weights stay far below their limit."""
+    """The most that any of a sum's terms can add up to. Real weights stay far below their limit.
+
+    The other factor lies within 255 steps around zero, so the worst has its highest value at each
+    weight of one sign, and its lowest at the others.
+    """
     offset = np.zeros((), np.int16) if zero is None else zero.array
     if w.array is None or w.empty or offset is None:
         return math.inf
-    centred = np.subtract(w.array, offset, dtype=np.int16)
-    return int(np.abs(centred).sum(tuple(summed), np.int64).max())
+    steps = np.subtract(w.array, offset, dtype=np.int16)
+    total, sizes = (x.sum(tuple(summed), np.int64) for x in (steps, np.abs(steps)))
+    return 255 * int((sizes + np.abs(total)).max() // 2)
 
 
 def _whole(sums: Tensor) -> Tensor:
     """Matrix units do not promise exact sums, so one may be a hair below its integer."""
+    source = sums.source
+    while isinstance(source, Map) and source.value.op == "load":
+        source = source.value.data.source
+    if isinstance(source, Contraction):
+        source.exact = True
     return elementwise(lambda total: apply("round", total).cast("i32"), sums, dtype=INT32)
 
 
 def _for_rows(parameter: Tensor) -> Tensor:
     if parameter.size == 1:
-        return compose.reshape(parameter, ())
+        return as_scalar(parameter)
     return compose.reshape(parameter, [parameter.size, 1]) if parameter.rank == 1 else parameter
 
 
@@ -78,12 +87,12 @@ def matmul_integer(
 ) -> Tensor:
     if b.array is not None and b.rank == 2:
         b = in_order(b, (1, 0))
-    a, a_most = _centred(a, _for_rows(a_zero) if a_zero else None)
+    a, a_most = _centred(call, a, _for_rows(a_zero) if a_zero else None)
     b_zero = _for_columns(b_zero) if b_zero else None
-    right, b_most = _centred(b, b_zero)
+    right, b_most = _centred(call, b, b_zero)
     longest = _EXACT // (a_most * b_most) // _STEP * _STEP
     short = not a.rank or not b.rank or a.shape[-1] <= longest
-    if short or (b.rank == 2 and a_most * _heaviest(b, b_zero, [0]) <= _EXACT):
+    if short or (b.rank == 2 and _heaviest(b, b_zero, [0]) <= _EXACT):
         return _whole(compose.matmul(a, right))
     return _in_pieces(a, right, longest)
 
@@ -120,21 +129,18 @@ def conv_integer(
         raise InputError(f"weights of {show(w.shape)} do not suit {show(x.shape)}")
     if w.array is not None and w.shape[1] > 1:
         w = in_order(w, channels_last(w.rank))
-    x, x_most = _centred(x, compose.reshape(x_zero, ()) if x_zero else None)
+    x, x_most = _centred(call, x, as_scalar(x_zero) if x_zero else None)
     codes, w_zero = w, along(w_zero, w.shape, 0) if w_zero else None
-    w, w_most = _centred(codes, w_zero)
+    w, w_most = _centred(call, codes, w_zero)
     each = _EXACT // (x_most * w_most) // max(1, product(w.shape[2:]))
-    if w.shape[1] <= each or x_most * _heaviest(codes, w_zero, range(1, w.rank)) <= _EXACT:
+    if w.shape[1] <= each or _heaviest(codes, w_zero, range(1, w.rank)) <= _EXACT:
         return _whole(convolve(call, x, w))
     each = each // 8 * 8
     if not each or call.attribute("group", 1) > 1:
         return convolve(call, decoding(cast(x, INT32)), decoding(cast(w, INT32)))
     depth = agree(x.shape[1], w.shape[1], "the channels of the input and of the weights")
     pieces = [
-        cast(
-            convolve(call, *(compose.narrow(t, 1, at, min(each, depth - at)) for t in (x, w))),
-            INT32,
-        )
+        _whole(convolve(call, *(compose.narrow(t, 1, at, min(each, depth - at)) for t in (x, w))))
         for at in range(0, depth, each)
     ]
     return plus(*pieces)

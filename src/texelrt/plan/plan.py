@@ -9,6 +9,7 @@ from texelrt.cache import DiskCache
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Dispatch, Kernel, Target
 from texelrt.plan import work
+from texelrt.plan.codes import take_scales_out
 from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import ConstantFolder
 from texelrt.plan.images import ImageTarget
@@ -74,9 +75,9 @@ def make_plan(
     updates = updates or Updates()
     if merge and target.cooperates:
         split_products([*outputs, *updates.roots], target.capabilities)
-    assign(
-        [*outputs, *updates.roots], precision, multiplies_halves=bool(target.capabilities.matrix)
-    )
+    if merge:
+        take_scales_out([*outputs, *updates.roots])
+    assign([*outputs, *updates.roots], precision, target.capabilities)
     kernels, outputs, cuts = fuse_to_fit(outputs, target, folder, merge, updates)
     lay_out(kernels, {*outputs, *updates.roots}, target, precision)
     kernels = write_in_place(kernels, updates, target)

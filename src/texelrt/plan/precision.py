@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from texelrt.kernels.kernel import Capabilities
+from texelrt.plan.codes import is_code
 from texelrt.plan.drafts import is_free
 from texelrt.plan.folding import array_key
 from texelrt.primitives.expr import Expr, Lookup
@@ -59,13 +61,19 @@ class _Graph:
         self.statistics: set[Tensor] = set()
         # What products and quantization have made, and all that follows from it.
         self.inexact: set[Tensor] = set()
+        self.codes: set[Tensor] = set()  # floats that halves hold exactly
         for tensor, source in computed.items():
+            if isinstance(source, Map) and self.sources[tensor] and self.are_codes(source):
+                self.codes.add(tensor)
             given = [other for other in self.sources[tensor] if other.array is None]
             reduces = any(expr.binds for expr in self.exprs[tensor])
             if isinstance(source, Map) and (reduces or (given and self.statistics >= set(given))):
                 self.statistics.add(tensor)
             if not isinstance(source, Map) or source.decodes or self.follows_rounding(tensor):
                 self.inexact.add(tensor)
+
+    def are_codes(self, source: Primitive) -> bool:
+        return all(is_code(expr, self.codes) for expr in source.exprs)
 
     def follows_rounding(self, tensor: Tensor) -> bool:
         return not self.inexact.isdisjoint(self.sources[tensor])
@@ -82,7 +90,7 @@ class _Graph:
         return any(expr.op == "reduce" and expr.data == "add" for expr in self.exprs[tensor])
 
 
-def assign(outputs: Sequence[Tensor], precision: Precision, multiplies_halves: bool) -> None:
+def assign(outputs: Sequence[Tensor], precision: Precision, capabilities: Capabilities) -> None:
     """Sets each tensor's `may_be_half`, and each product's `halves`."""
     graph = _Graph(outputs)
     for tensor in outputs:
@@ -94,9 +102,15 @@ def assign(outputs: Sequence[Tensor], precision: Precision, multiplies_halves: b
     for tensor, product in graph.products.items():
         wide = tensor.need == Need.ANGLE or not large.isdisjoint(graph.sources[tensor])
         flagged = tensor.origin and tensor.origin.label in precision.large_factors
-        product.halves = multiplies_halves and precision.allows(tensor) and not (wide or flagged)
+        may_round = precision.allows(tensor) and not (wide or flagged or product.exact)
+        loses_nothing = capabilities.exact_sums and graph.are_codes(product)
+        product.halves = bool(capabilities.matrix) and (may_round or loses_nothing)
     for tensor in activations - large:
         tensor.may_be_half = tensor.need == Need.NONE and precision.allows(tensor)
+    for tensor in activations & graph.codes:
+        tensor.may_be_half = True
+    for tensor in filter(lambda tensor: graph.are_codes(graph.products[tensor]), graph.products):
+        tensor.may_be_half = False  # such sums are far beyond a half's range
     for tensor in outputs:
         tensor.may_be_half = precision.half and tensor.dtype == FLOAT16
 

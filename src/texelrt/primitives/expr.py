@@ -126,6 +126,8 @@ class Expr:
             return select(self, const(1, type), const(0, type))
         if self.op == "cast" and self.type == "i64" and self.args[0].type == "i32":
             return self.args[0].cast(type)
+        if (self.op, self.type, type) == ("cast", "i32", "f32") and self.args[0].op == "round":
+            return self.args[0]
         return _folded("cast", type, (self,))
 
     def bitcast(self, type: Type) -> Expr:

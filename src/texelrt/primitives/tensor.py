@@ -103,6 +103,8 @@ NOT_AN_APPEND = "the rows do not follow the past"  # how an update's check fails
 class Contraction(Primitive):
     """The sum over `loops` of the product of two expressions: products and convolutions."""
 
+    exact: bool = field(default=False, kw_only=True)  # whether whole sums may not be off by a half
+
     def as_map(self) -> Map:
         a, b = self.exprs
         return Map(self.variables, (ex.reduce_over("add", self.loops, a * b),))

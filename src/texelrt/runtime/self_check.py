@@ -6,7 +6,7 @@ import json
 import platform
 import warnings
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,7 @@ _RETREATS = ((), ("cooperative_matrix",), ("subgroups",), ("f16",), ("subgroups"
 _OPSET = 21
 _EXACT = Node("MatMul", ["x", "v"], ["exact"], opset=_OPSET)
 # Of a result's largest value. Halves may be rounded in either direction.
-_TOLERANCES = {"normed": 1e-2, "exact": 1e-4}
+_TOLERANCES = {"normed": 1e-2, "exact": 1e-4, "whole": 0}
 
 _verdicts: dict[str, Verdict] = {}
 
@@ -38,20 +38,25 @@ _verdicts: dict[str, Verdict] = {}
 class Verdict:
     failed: tuple[str, ...] = ()  # features, or PLAIN alone
     problem: str = ""
+    exact_sums: bool = True  # of matrix units. Vulkan leaves their precision open
 
 
 def open_engine(device: Device, options: Options) -> Engine:
     """An engine that uses only what the device gets right."""
     if why := refusal(device, options.flags):
         raise DeviceError(f"{device.name} cannot be used on {device.backend}: {why}")
-    if options.flags.self_check and (found := verdict(device, options.flags)).failed:
+    found = verdict(device, options.flags) if options.flags.self_check else Verdict()
+    if found.failed:
         warnings.warn(
             f"{device.name} failed its self check on {device.backend}, so it runs without "
             f"{' and '.join(found.failed)}: {found.problem}. A newer driver may cure that",
             stacklevel=4,
         )
         options = options.without(found.failed)
-    return backends.backend_module(device.backend).open_engine(device, options)
+    engine = backends.backend_module(device.backend).open_engine(device, options)
+    if not found.exact_sums:
+        engine.target.capabilities = replace(engine.target.capabilities, exact_sums=False)
+    return engine
 
 
 def refusal(device: Device, flags: Flags) -> str | None:
@@ -73,12 +78,12 @@ def verdict(device: Device, flags: Flags, afresh: bool = False) -> Verdict:
     if not afresh and key in _verdicts:
         return _verdicts[key]
     if not afresh and (saved := cache.get(key)):
-        failed, problem = json.loads(saved)
-        found = Verdict(tuple(failed), problem)
+        failed, problem, exact_sums = json.loads(saved)
+        found = Verdict(tuple(failed), problem, exact_sums)
     else:
         found = _judge(device, off)
         if PLAIN not in found.failed:  # one bad moment must not ban a device for good
-            cache.put(key, json.dumps([found.failed, found.problem]).encode())
+            cache.put(key, json.dumps(astuple(found)).encode())
     _verdicts[key] = found
     return found
 
@@ -104,7 +109,8 @@ def _judge(device: Device, off: frozenset[str]) -> Verdict:
     for retreat in filter(_in_use(device, off).issuperset, _RETREATS):
         found = _problem(device, off.union(retreat))
         if not found:
-            return Verdict(retreat, problem)
+            has_matrices = "cooperative_matrix" in _in_use(device, off.union(retreat))
+            return Verdict(retreat, problem, not has_matrices or _sums_are_exact(device))
         problem = found
     return Verdict((PLAIN,), problem)
 
@@ -124,8 +130,21 @@ class _Context(Context):
 
 
 def _problem(device: Device, off: frozenset[str]) -> str | None:
+    return _failure(device, off, *_known_case())
+
+
+def _sums_are_exact(device: Device) -> bool:
+    return _failure(device, frozenset(), *_integer_case()) is None
+
+
+def _failure(
+    device: Device,
+    off: frozenset[str],
+    graph: Graph,
+    feeds: dict[str, Array],
+    answers: dict[str, Array],
+) -> str | None:
     """Other errors, such as a lack of memory, say nothing of the driver, and are raised."""
-    graph, feeds, answers = _known_case()
     options = Options(Flags(cache_dir="", disable=off), half=True)
     try:
         with (
@@ -171,6 +190,25 @@ def _known_case() -> tuple[Graph, dict[str, Array], dict[str, Array]]:
         {name: weight.astype(np.float32) for name, weight in weights.items()},
     )
     return graph, {"x": x.astype(np.float32)}, answers
+
+
+def _integer_case() -> tuple[Graph, dict[str, Array], dict[str, Array]]:
+    """Sums of either sign that come close to 2**24, and then take small terms or cancel."""
+    generator, depth = np.random.default_rng(0), 288
+    x, w = generator.integers(250, 256, (64, depth)), generator.integers(250, 256, (depth, 64))
+    x[:, 256:], w[256:] = x[:, 256:] - 250, w[256:] - 250
+    x[::2] = generator.integers(0, 256, (32, depth))
+    w[:, ::4] = generator.integers(0, 256, (depth, 16))
+    zeros = np.resize([128, 0, 255, 0], 64)
+    w[:, 2::4] = 255 - w[:, 2::4]
+    node = Node("MatMulInteger", ["x", "w", "", "zeros"], ["whole"], opset=_OPSET)
+    graph = Graph(
+        [node],
+        [Port("x", "tensor(uint8)", np.dtype(np.uint8), x.shape)],
+        [Port("whole", "tensor(int32)", np.dtype(np.int32), (64, 64))],
+        {"w": w.astype(np.uint8), "zeros": zeros.astype(np.uint8)},
+    )
+    return graph, {"x": x.astype(np.uint8)}, {"whole": x @ (w - zeros)}
 
 
 def _port(name: str, like: Array) -> Port:
