@@ -17,6 +17,7 @@ class Style:
     four_bits: bool = False
     rotary_nodes: bool = False
     head_norms: bool = False
+    written_out: bool = False  # the rotary nodes, as PyTorch exports them
 
 
 STYLES = {
@@ -24,6 +25,7 @@ STYLES = {
     "phi3": Style(packed=True),
     "qwen2": Style(packed=True, biases=True, four_bits=True),
     "positions": Style(biases=True, rotary_nodes=True),
+    "pytorch": Style(biases=True, rotary_nodes=True, written_out=True),
     "qwen3": Style(four_bits=True, rotary_nodes=True, head_norms=True),
 }
 
@@ -62,6 +64,26 @@ class _Styled(llama.Builder):
         y = self.node("SimplifiedLayerNormalization", heads, gain, epsilon=1e-6)
         return reshaped(y, "joined", len(self.weights[f"{name}.weight"]))
 
+    def rotated(self, x, name):
+        if not self.style.written_out:
+            return self.ours("RotaryEmbedding", x, "position_ids", "cos", "sin")
+
+        def integers(*values):
+            return self.constant(f"{name}/{len(self.graph.initializer)}", np.array(values))
+
+        def angles(table):
+            rows = self.node("Unsqueeze", self.node("Gather", table, "position_ids"), integers(2))
+            return self.node("Concat", rows, rows, axis=-1)
+
+        x, half = self.node("Reshape", x, integers(0, 0, -1, SIZES.head)), SIZES.head // 2
+        low, high = (
+            self.node("Slice", x, integers(start), integers(start + half), integers(-1))
+            for start in (0, half)
+        )
+        swapped = self.node("Concat", self.node("Neg", high), low, axis=-1)
+        terms = self.node("Mul", x, angles("cos")), self.node("Mul", swapped, angles("sin"))
+        return self.node("Reshape", self.node("Add", *terms), integers(0, 0, -1))
+
     def projections(self, x, name):
         names = [f"{name}.{part}_proj" for part in "qkv"]
         if self.style.packed:
@@ -70,8 +92,7 @@ class _Styled(llama.Builder):
         if self.style.head_norms:
             parts[:2] = map(self.head_norm, parts[:2], names)
         if self.style.rotary_nodes:
-            angles = "position_ids", "cos", "sin"
-            parts[:2] = [self.ours("RotaryEmbedding", x, *angles) for x in parts[:2]]
+            parts[:2] = map(self.rotated, parts[:2], names)
         return parts, not self.style.rotary_nodes
 
     def mlp(self, x, name):

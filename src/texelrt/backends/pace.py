@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import mul
 from time import perf_counter
 
 from texelrt.backends.order import Order
@@ -28,10 +30,15 @@ class Pace:
         distinct = {cost: at for at, cost in enumerate(dict.fromkeys(costs))}  # layers repeat
         self._distinct = plan.sizes.function(list(distinct))
         self._positions = [distinct[cost] for cost in costs]
+        self._counts = list(Counter(self._positions).values())
         self._costs: list[int] = []
 
     def resize(self, symbols: Sequence[int]) -> None:
-        costs = list(map(self._distinct(symbols).__getitem__, self._positions))
+        distinct = self._distinct(symbols)
+        if not self.order.loops and sum(map(mul, distinct, self._counts)) <= self._least:
+            self.is_long = False
+            return
+        costs = list(map(distinct.__getitem__, self._positions))
         if self.order.loops:
             self.order.resize(symbols)
             costs = [cost + self._least // _MOST_DISPATCHES for cost in costs]

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from texelrt.kernels.kernel import Capabilities
+from texelrt.plan.rotations import restate_rotations
 from texelrt.plan.vectors import is_small_product
 from texelrt.primitives.tensor import Contraction, Map, Primitive, Tensor
 from texelrt.primitives.walk import Rewriter, ancestors, loads, reads
@@ -21,11 +22,12 @@ _MOST_PARTS = 4
 
 
 def split_products(roots: Collection[Tensor], capabilities: Capabilities) -> None:
-    """Redefines each slice as a product of its own."""
+    """Redefines each slice as a product of its own, and each rotation so that it can join one."""
     tensors = ancestors(roots)
     products = [x for x in tensors if isinstance(x.source, Contraction) and _has_one_row(x)]
     if not products:
         return
+    restate_rotations(tensors)
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         for source in reads(tensor.source.exprs) if isinstance(tensor.source, Primitive) else ():

@@ -85,20 +85,29 @@ class Outline:
             name: at for at, node in enumerate(self.nodes) for name in node_reads(node)
         }
         self.last_use |= dict.fromkeys(outputs, len(self.nodes))
-        self._pasts = _pasts(self.nodes, self.output_set)
+        self._pasts, self._captures = _pasts(self.nodes, self.output_set), tuple(captures)
         self._host_constants: dict[str, Any] = {}
         self._draw: Any = None  # the random state, once a node has asked for it
 
     def patterns_for(self, values: Mapping[str, Any]) -> Mapping[str, Pattern]:
         """A decoder's step has a plan for one token, in which its products take vectors."""
-        shapes = {name: getattr(values.get(name), "shape", ()) for name in self.inputs}
-        pasts = {name: axis for name, axis in self._pasts.items() if len(shapes.get(name, ())) > 3}
-        if not any(all(shapes[name]) for name in pasts):
-            return self.patterns
-        return self.patterns | {
-            name: _for_a_step(self.patterns[name], shape, pasts.get(name))
+        patterns = self.patterns
+        shapes = {
+            name: values[name].shape
+            for name in (*self.inputs, *self._captures)
+            if len(getattr(values.get(name), "shape", ())) == len(patterns.get(name, ())) > 0
+        }
+        pasts = {
+            name: axis
+            for name, axis in self._pasts.items()
+            if len(shapes.get(name, ())) > 3
+            and not isinstance(patterns[name][axis % len(shapes[name])], int)
+        }
+        if sum(all(shapes[name]) for name in pasts) < 2:  # keys and values
+            return patterns
+        return patterns | {
+            name: _for_a_step(patterns[name], shape, pasts.get(name))
             for name, shape in shapes.items()
-            if name in self.patterns and len(self.patterns[name]) == len(shape)
         }
 
     def is_constant(self, name: str) -> bool:
