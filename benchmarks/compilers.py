@@ -38,30 +38,50 @@ def _product(_: Path, precision: str) -> Model:
     return case.model(), case.inputs
 
 
-def _quantized(kind: str, count: int, _: Path, precision: str) -> Model:
-    """A language model's gated projection, of `count` tokens."""
+def _normed_products(kinds: dict[str, str]) -> tuple[list[Any], dict[str, Any]]:
+    """The nodes and constants of a norm of x, and of its product with each of some matrices."""
     from texelrt.ops.blocks import KINDS
 
-    block = KINDS[kind]
-    rows = np.zeros((2048, 2048 // block.weights * sum(block.fields)), np.uint8)
-    rows[0] = 1  # a constant of one value would not be loaded
     nodes = [helper.make_node("RMSNormalization", ["x", "scale"], ["h"])]
-    for name in ("gate", "up"):
-        decode = {"domain": "texelrt", "kind": kind}
+    constants: dict[str, Any] = {"scale": np.arange(2048, dtype=np.float32)}
+    for name, kind in kinds.items():
+        rows = np.zeros((2048, 2048 // KINDS[kind].weights * sum(KINDS[kind].fields)), np.uint8)
+        rows[0] = len(constants)  # a constant of one value would not be loaded
+        constants[f"{name}s"], decode = rows, {"domain": "texelrt", "kind": kind}
         nodes.append(helper.make_node("DequantizeBlocks", [f"{name}s"], [f"{name}w"], **decode))
-        nodes.append(helper.make_node("Gemm", ["h", f"{name}w"], [name], transB=1))
-    nodes.append(helper.make_node("Mul", ["gate", "up"], ["y"]))
-    x = np.ones((count, 2048), np.float32)
-    constants = {"gates": rows, "ups": rows + 1, "scale": np.arange(2048, dtype=np.float32)}
+        nodes.append(helper.make_node("Transpose", [f"{name}w"], [f"{name}t"]))
+        nodes.append(helper.make_node("MatMul", ["h", f"{name}t"], [name]))
+    return nodes, constants
+
+
+def _of_tokens(count: int, nodes: list[Any], constants: dict[str, Any], *outputs: str) -> Model:
+    x = np.ones((1, count, 2048), np.float32)
     graph = helper.make_graph(
         nodes,
-        kind,
+        "layer",
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     imports = [helper.make_opsetid("", 23), helper.make_opsetid("texelrt", 1)]
     return helper.make_model(graph, opset_imports=imports).SerializeToString(), {"x": x}
+
+
+def _quantized(kind: str, count: int, _: Path, precision: str) -> Model:
+    """A language model's gated projection, of `count` tokens."""
+    nodes, constants = _normed_products({"gate": kind, "up": kind})
+    nodes.append(helper.make_node("Mul", ["gate", "up"], ["y"]))
+    return _of_tokens(count, nodes, constants, "y")
+
+
+def _projections(kind: str, _: Path, precision: str) -> Model:
+    """One token's queries, keys and values, which share a dispatch."""
+    nodes, constants = _normed_products({"q": kind, "k": kind, "v": "Q6_K"})
+    angles = np.arange(32, dtype=np.float32).reshape(1, 1, 32)
+    constants |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+    for x in "qk":
+        nodes.append(helper.make_node("RotaryEmbedding", [x, "cos", "sin"], [2 * x], num_heads=32))
+    return _of_tokens(1, nodes, constants, "qq", "kk", "v")
 
 
 def _workload(name: str, folder: Path, precision: str) -> Model:
@@ -80,6 +100,7 @@ CASES: dict[str, Callable[[Path, str], Model]] = {
         for kind in ("Q4_0", "Q8_0", "Q4_K", "Q6_K")
         for count in (1, 8, 512)
     },
+    **{f"projections-{kind}": partial(_projections, kind) for kind in ("Q4_0", "Q4_K")},
     "product": _product,
 }
 
