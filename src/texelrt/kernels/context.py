@@ -47,6 +47,8 @@ class ShaderContext:
     def buffer(self, tensor: Tensor | None, writable: bool = False) -> Memory:
         if tensor not in self.memories:
             self.memories[tensor] = self.b.buffer(writable)
+        # A kernel may read one part of a concatenation, and write another.
+        self.memories[tensor].writable |= writable
         return self.memories[tensor]
 
     def texture(self, tensor: Tensor, writable: bool = False) -> Memory:

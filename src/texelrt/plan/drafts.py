@@ -62,6 +62,7 @@ class Draft:
     rows: set[Var] | None = None  # what its reductions depend on, if it has any
     core: tuple[Tensor, Primitive, Expr] | None = None  # the tensor, its primitive, and its load
     order: tuple[int, ...] = ()  # the layout of `out` that matches the core's
+    joined: tuple[Tensor, ...] = ()
     # A variable whose neighbouring values share their reductions, as its group and its member.
     groups: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
 
@@ -111,7 +112,8 @@ class Draft:
         if self.core is None:
             value = self.grouped(Rewriter(replace=self.inlined.get)(self.value))
             position = tuple(map(self._place, self.variables))
-            return Kernel(self.out, self.space, position, value, columns=self.columns, fused=fused)
+            kernel = Kernel(self.out, self.space, position, value, None, self.columns, fused)
+            return replace(kernel, joined=self.joined)
         tensor, source, load = self.core
         resolve = Rewriter(replace={**self.inlined, load: RESULT}.get)
         core = replace(source, exprs=tuple(map(resolve, source.exprs)))

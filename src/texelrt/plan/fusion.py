@@ -13,13 +13,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from texelrt.kernels.kernel import Kernel, Target, moving
+from texelrt.plan import concats
 from texelrt.plan.attention import find_attention
 from texelrt.plan.drafts import Cost, Draft, Use, as_columns, cost_of, inverse_order, rows_of
 from texelrt.plan.folding import ConstantFolder, foldable
 from texelrt.plan.masks import Masks
 from texelrt.plan.outlining import Outliner, bindings_of
-from texelrt.plan.updates import Updates, overwritten
+from texelrt.plan.updates import Updates, overwritten, writes_in_place
 from texelrt.plan.vectors import is_small_product, with_its_norm
+from texelrt.primitives.compose import elementwise
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.sorting import LastPlaces
 from texelrt.primitives.tensor import Attention, Contraction, Fed, Known, Map, Primitive, Tensor
@@ -30,6 +32,7 @@ from texelrt.sizes.size import Size, exact_quotient, hint, product, roughly, sam
 _CHEAP = 16  # operations that are quicker to repeat than to store and load
 _REACH = 8  # how many maps may stand between a statistic and its reader
 _TRIFLE = 2**16  # repeats of a few operations
+_FEW_PARTS = 3
 _LEAST_PICKED = 64  # elements for each index, over which checking it again costs little
 _MOST_NODES = 600  # beside a core or a loop, whose schedules emit them for many lanes
 _MOST_PLAIN_NODES = 2000
@@ -63,6 +66,8 @@ class Fuser:
         self.uses: dict[Tensor, dict[Use, Use]] = {tensor: {} for tensor in outputs}
         self.waiting = sorted((-tensor.serial, 0, tensor) for tensor in self.uses)
         self.arrivals = itertools.count(1)  # orders tensors that planning put in one place
+        self.parts: set[Tensor] = set()  # of the concatenations that are written in place
+        self.copies: dict[Tensor, Tensor] = {}  # of the parts that no kernel computes
         self.drafts: list[Draft] = []
         self.settled: set[tuple[Draft, Expr]] = set()
 
@@ -149,7 +154,7 @@ class Fuser:
         )
 
     def _must_store(self, tensor: Tensor) -> bool:
-        return tensor in self.outputs or tensor in self.outliner.made
+        return tensor in self.outputs or tensor in self.outliner.made or tensor in self.parts
 
     def _comes_too_late(self, tensor: Tensor, uses: list[Use]) -> bool:
         """Whether a reader of this view would find the memory written, or be the one to write."""
@@ -168,7 +173,10 @@ class Fuser:
     def _place_map(self, tensor: Tensor, source: Map, uses: list[Use]) -> None:
         cost, multiplies = cost_of(source.value), isinstance(tensor.source, Contraction)
         stored = self._must_store(tensor) or self._comes_too_late(tensor, uses)
-        if stored or not self._inlines(tensor, source, cost, uses):
+        stored = stored or not self._inlines(tensor, source, cost, uses)
+        if source.joins and self._joins_in_place(tensor, source, stored):
+            return
+        if stored:
             root = self._start(tensor, source.variables, source.value)
             root.draft.add(tensor, cost)
             if cost.loops:
@@ -192,6 +200,35 @@ class Fuser:
             draft.reads.discard(tensor)
             inside = replace(use, operand=use.operand or multiplies, depth=use.depth + 1)
             self._note(draft.inlined[use.load], inside)
+
+    def _joins_in_place(self, tensor: Tensor, source: Map, stored: bool) -> bool:
+        """A reader can choose among a few parts itself. It loads them all for each element."""
+        if not self.merge or self.updates.writes or not writes_in_place(self.target):
+            return False
+        parts = concats.parts_of(tensor)
+        if not (stored or len(parts) > _FEW_PARTS):
+            return False
+        if not concats.saves_a_copy(parts, self.constant, tensor in self.outputs):
+            return False
+        parts = [self._with_a_kernel(part, tensor) for part in parts]
+        root = self._start(tensor, source.variables, concats.stand_in(tensor, parts))
+        root.draft.add(tensor, Cost())
+        root.draft.joined = tuple(parts)
+        for part in parts:
+            self._note(part[[Index.of(Var(dim)) for dim in part.shape]], root)
+        return True
+
+    def _with_a_kernel(self, part: Tensor, whole: Tensor) -> Tensor:
+        source = part.source
+        is_given = not isinstance(source, Primitive) or part in self.constant
+        if is_given or (isinstance(source, Map) and source.decodes):
+            if part not in self.copies:
+                copy = self.copies[part] = elementwise(lambda value: value, part)
+                copy.serial, copy.origin = part.serial + 0.25, whole.origin
+                copy.may_be_half = whole.may_be_half
+            part = self.copies[part]
+        self.parts.add(part)
+        return part
 
     def _inlines(self, tensor: Tensor, source: Map, cost: Cost, uses: list[Use]) -> bool:
         sources = reads(source.exprs)

@@ -10,6 +10,7 @@ from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Dispatch, Kernel, Target
 from texelrt.plan import work
 from texelrt.plan.codes import take_scales_out
+from texelrt.plan.concats import written_in_place
 from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import ConstantFolder
 from texelrt.plan.images import ImageTarget
@@ -87,6 +88,7 @@ def make_plan(
         kernels = with_rounded_outputs(kernels, set() if updates.roots else set(outputs))
     if merge and writes_in_place(target) and not updates.loops:
         assert isinstance(target, ComputeTarget)
+        kernels = written_in_place(kernels, set(outputs), target)
         kernels = with_siblings_joined(kernels, target)
     loops = ordered_by_loop(kernels, updates.loops)
     steps = _steps([*loops], scope, target, cache if isinstance(target, ComputeTarget) else None)

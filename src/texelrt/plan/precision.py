@@ -83,8 +83,9 @@ class _Graph:
         return all(expr.type != "f32" or expr.op in moves for expr in self.exprs[tensor])
 
     def is_cheap(self, tensor: Tensor) -> bool:
-        """Whether a product that reads it would compute it on the way."""
-        return all(map(is_free, self.exprs[tensor]))
+        """Whether a product that reads it would compute it on the way, or read its parts."""
+        is_joined = isinstance(tensor.source, Map) and tensor.source.joins is not None
+        return is_joined or all(map(is_free, self.exprs[tensor]))
 
     def is_sum(self, tensor: Tensor) -> bool:
         return any(expr.op == "reduce" and expr.data == "add" for expr in self.exprs[tensor])

@@ -157,7 +157,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
             )
         return result
 
-    return tensor(shape, parts[0].dtype, element)
+    whole = tensor(shape, parts[0].dtype, element)
+    if isinstance(whole.source, Map):
+        whole.source.joins = axis, tuple(parts)
+    return whole
 
 
 def appended(past: Tensor, rows: Tensor, axis: int) -> Tensor:
@@ -178,6 +181,7 @@ def as_append(
     result.source = Update(
         source.variables, source.exprs, base=past, rows=rows, starts=starts, axis=axis, check=check
     )
+    result.source.joins = source.joins
     return result
 
 

@@ -76,6 +76,8 @@ class Map(Primitive):
     softmax_of: Tensor | None = None
     # The tensor that this one only rounds to a narrower float. Fused attention skips that.
     rounds: Tensor | None = None
+    # The axis along which it is a concatenation, and the parts.
+    joins: tuple[int, tuple[Tensor, ...]] | None = None
 
     @property
     def value(self) -> Expr:
