@@ -8,9 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from texelrt.kernels import gates
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane
-from texelrt.kernels.kernel import RESULT, Capabilities, Kernel
+from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.maps import lanes_in
 from texelrt.kernels.products import Product
 from texelrt.kernels.vectors import Dots
@@ -83,8 +84,8 @@ def _block(
         row = row_at(context.hold(context.index(top) + counter, height))
         results = iter([_chosen(context, counter, sums[at::_EDGE]) for at in range(_EDGE)])
         for columns, real in pieces:
-            emitter = Emitter(context, [{**row, **column} for column in columns])
-            emitter.values[RESULT] = [next(results) for _ in columns]
+            emitter = Emitter(context, [{**row, **x} for x in gates.stored(kernel, columns)])
+            gates.give(emitter, kernel, [next(results) for _ in columns])
             with b.when(real):
                 emitter.store(kernel)
 

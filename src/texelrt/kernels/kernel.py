@@ -33,6 +33,7 @@ class Kernel:
     # All that it computes, in order, with whether each is more than a view.
     fused: dict[Tensor, bool] = field(default_factory=dict)
     watched: bool = False  # whether it reports a finite result that its halves cannot hold
+    gated: bool = False  # whether each result takes two of the core's sums; see `gates.py`
     # The parts of `out`, if it only stands in for their kernels. See `plan.concats`.
     joined: tuple[Tensor, ...] = ()
     # Others that run in its dispatch. None reads what another writes.

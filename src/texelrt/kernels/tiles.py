@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from texelrt.kernels import halves
+from texelrt.kernels import gates, halves
 from texelrt.kernels.codes import bound, without_cast
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane, lane_at, lanes_at
-from texelrt.kernels.kernel import RESULT, Kernel, is_contiguous
+from texelrt.kernels.kernel import Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.walk import children, largest_load, nodes
@@ -231,7 +231,8 @@ class Epilogue:
         for first in range(0, self.width, width):
             vector = (column + first) // width
             start = context.clamped(vector, extent // width) * width
-            emitter = Emitter(context, [outer | lane for lane in self.columns.run(start, width)])
+            lanes = gates.stored(self.kernel, self.columns.run(start, width))
+            emitter = Emitter(context, [outer | lane for lane in lanes])
             start_loads(emitter, self.kernel.value)
             pieces.append(_Piece(emitter, real & context.below(vector, extent // width)))
         return pieces
@@ -242,7 +243,7 @@ class Epilogue:
             sums = [x for part in range(0, self.width, 4) for x in read(row, column + part)]
             width = self.width // len(pieces)
             for at, piece in enumerate(pieces):
-                piece.emitter.values[RESULT] = sums[at * width : (at + 1) * width]
+                gates.give(piece.emitter, self.kernel, sums[at * width : (at + 1) * width])
                 values = piece.emitter(self.kernel.value)
                 with self.context.b.when(piece.real):
                     piece.emitter.store(self.kernel, values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from texelrt.kernels.gates import PARTNER
 from texelrt.kernels.kernel import RESULT, Kernel, address, axes_in_memory, moving
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
@@ -49,6 +50,17 @@ def is_free(expr: Expr) -> bool:
     return expr.op in ("const", "load", "index", "negative")
 
 
+@dataclass(frozen=True)
+class Gate:
+    """A product of which each result of the kernel reads two sums. See `plan.gates`."""
+
+    source: Primitive  # its variables are in the order of memory
+    first: Expr
+    second: Expr
+    side: Var  # which of the two a sum is
+    order: tuple[int, ...]  # of the kernel's result
+
+
 @dataclass(eq=False)
 class Draft:
     out: Tensor
@@ -62,6 +74,7 @@ class Draft:
     rows: set[Var] | None = None  # what its reductions depend on, if it has any
     core: tuple[Tensor, Primitive, Expr] | None = None  # the tensor, its primitive, and its load
     order: tuple[int, ...] = ()  # the layout of `out` that matches the core's
+    gate: Gate | None = None
     joined: tuple[Tensor, ...] = ()
     # A variable whose neighbouring values share their reductions, as its group and its member.
     groups: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
@@ -115,15 +128,20 @@ class Draft:
             kernel = Kernel(self.out, self.space, position, value, None, self.columns, fused)
             return replace(kernel, joined=self.joined)
         tensor, source, load = self.core
-        resolve = Rewriter(replace={**self.inlined, load: RESULT}.get)
+        partner = {self.gate.second: PARTNER} if self.gate else {}
+        resolve = Rewriter(replace={**self.inlined, load: RESULT, **partner}.get)
         core = replace(source, exprs=tuple(map(resolve, source.exprs)))
-        variables = [source.variables[axis] for axis in axes_in_memory(tensor)]
-        place = flatten([Index.of(v) for v in variables], [v.extent for v in variables])
+        axes = range(len(source.variables)) if self.gate else axes_in_memory(tensor)
+        variables = [source.variables[axis] for axis in axes]
+        stored = [v for v in variables if not (self.gate and v is self.gate.side)]
+        place = flatten([Index.of(v) for v in stored], [v.extent for v in stored])
         in_memory = unflatten(place, [self.out.shape[axis] for axis in self.order])
         position = tuple(in_memory[self.order.index(axis)] for axis in range(self.out.rank))
         value = substitute(resolve(self.value), self.variables, position)
         self.out.order = self.order
-        return Kernel(self.out, moving(variables), position, value, core, fused=fused)
+        return Kernel(
+            self.out, moving(variables), position, value, core, fused=fused, gated=bool(self.gate)
+        )
 
 
 @dataclass(frozen=True)

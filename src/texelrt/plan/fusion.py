@@ -15,8 +15,9 @@ from dataclasses import replace
 from texelrt.kernels.kernel import Kernel, Target, moving
 from texelrt.plan import concats
 from texelrt.plan.attention import find_attention
-from texelrt.plan.drafts import Cost, Draft, Use, as_columns, cost_of, inverse_order, rows_of
+from texelrt.plan.drafts import Cost, Draft, Gate, Use, as_columns, cost_of, inverse_order, rows_of
 from texelrt.plan.folding import ConstantFolder, foldable
+from texelrt.plan.gates import find_gate
 from texelrt.plan.masks import Masks
 from texelrt.plan.outlining import Outliner, bindings_of
 from texelrt.plan.updates import Updates, overwritten, writes_in_place
@@ -352,7 +353,10 @@ class Fuser:
         )
 
     def _place_core(self, tensor: Tensor, source: Primitive, uses: list[Use]) -> None:
-        order = self._as_core(tensor, source, uses)
+        order, gate = self._as_core(tensor, source, uses)
+        if gate:
+            source, uses[0].draft.gate = gate.source, gate
+            uses = [replace(uses[0], load=gate.first)]
         if order is None:
             whole = tensor[[Index.of(variable) for variable in source.variables]]
             use = self._start(tensor, source.variables, whole)
@@ -371,20 +375,23 @@ class Fuser:
 
     def _as_core(
         self, tensor: Tensor, source: Primitive, uses: list[Use]
-    ) -> tuple[int, ...] | None:
+    ) -> tuple[tuple[int, ...] | None, Gate | None]:
         """The layout in which its one reader is an epilogue of `tensor`, if it can be."""
-        if self._must_store(tensor) or not self.merge:
-            return None
-        use = uses[0]
-        draft = use.draft
-        if any(u.draft is not draft or u.load is not use.load or u.masked or u.loops for u in uses):
-            return None
+        if self._must_store(tensor) or not self.merge or not self._may_follow(tensor, source, uses):
+            return None, None
+        if all(use.load is uses[0].load for use in uses):
+            return inverse_order(uses[0].load, uses[0].draft.variables), None
+        gate = find_gate(tensor, source, uses) if isinstance(source, Contraction) else None
+        return (gate.order, gate) if gate else (None, None)
+
+    def _may_follow(self, tensor: Tensor, source: Primitive, uses: list[Use]) -> bool:
+        draft = uses[0].draft
+        if any(use.draft is not draft or use.masked or use.loops for use in uses):
+            return False
         if draft.core or draft.rows is not None:
-            return None
+            return False
         cost = Cost(checks=_binds_status(source))
-        if not self._has_room(use, tensor, reads(source.exprs), cost):
-            return None
-        return inverse_order(use.load, draft.variables)
+        return self._has_room(uses[0], tensor, reads(source.exprs), cost)
 
 
 def _is_trifle(tensor: Tensor, cost: Cost, uses: list[Use]) -> bool:
