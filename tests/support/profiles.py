@@ -5,7 +5,7 @@ from dataclasses import replace
 from support.gpu_tools import open_session
 from support.simulator import simulate
 from texelrt.backends import facts
-from texelrt.kernels.kernel import Capabilities
+from texelrt.kernels.kernel import Capabilities, Quads
 from texelrt.shader.ir import width
 from texelrt.web.export import WEBGPU
 
@@ -40,6 +40,7 @@ def _amd(kind, subgroups, cores, registers, matrix=None):
     return _device(facts.AMD, kind, subgroups, matrix=matrix, **report)
 
 
+_H100 = _device(facts.NVIDIA, "discrete", (32, 32), 1024, 49152, (16, 16, 16), cores=132)
 # AMD's and Intel's are as Mesa 25.0 reports them. The others are from their makers' tables.
 DEVICES = {
     "skl": _device(facts.INTEL, "integrated", (8, 32), 448, matrix=(8, 8, 16)),
@@ -52,7 +53,10 @@ DEVICES = {
     "renoir": _amd("integrated", (64, 64), 7, 256),
     "navi21": _amd("discrete", (32, 64), 80, 512),
     "navi31": _amd("discrete", (32, 64), 96, 768, (16, 16, 16)),
-    "h100": _device(facts.NVIDIA, "discrete", (32, 32), 1024, 49152, (16, 16, 16), cores=132),
+    "h100": replace(_H100, quads=Quads(*[(0, 1, 2, 3)] * 3)),
+    # As under drivers that order a matrix's components otherwise.
+    "h100 reordered": replace(_H100, quads=Quads((0, 2, 1, 3), (1, 0, 3, 2), (3, 0, 1, 2))),
+    "h100 unknown layout": _H100,
     "apple": _device(facts.APPLE, "integrated", (32, 32), shared=32768),
     "mali": _device(facts.ARM, "integrated", (16, 16), 512, 32768),
     "bifrost": _device(facts.ARM, "integrated", (4, 4), 384, 32768),

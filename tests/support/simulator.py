@@ -76,9 +76,8 @@ class _Executable:
             uniforms = numbers.parameters[self.parameters.uniforms[at] // 4 :]
             grid = numbers.parameters[self.parameters.grids[at] // 4 :][:2].tolist()
             assert 0 < min(grid) <= max(grid) <= 65535, grid
-            dispatch(
-                step.shader, buffers, uniforms, grid, 4 if self.capabilities.subgroups_vary else 1
-            )
+            widening = 4 if self.capabilities.subgroups_vary else 1
+            dispatch(step.shader, buffers, uniforms, grid, widening, self.capabilities.quads)
             if status[0]:
                 raise Reported({at: int(status[0])})
         self.stats.dispatches += len(plan.steps)
@@ -98,10 +97,10 @@ def _reordered(waits):
         yield from reversed(range(start, stop))
 
 
-def dispatch(shader, buffers, uniforms, grid, widening=1):
+def dispatch(shader, buffers, uniforms, grid, widening=1, quads=None):
     """Subgroups are `widening` times as large as the shader counts on."""
     with np.errstate(all="ignore"):
-        run = _Dispatch(shader, buffers, uniforms, grid, widening)
+        run = _Dispatch(shader, buffers, uniforms, grid, widening, quads)
         try:
             run.block(shader.body, np.ones(run.count, bool))
         except AssertionError as error:
@@ -121,8 +120,8 @@ def _note_use(writers, readers, who, places, writes):
 class _Dispatch:
     """All invocations in lockstep: a value is an array with one row for each."""
 
-    def __init__(self, shader, buffers, uniforms, grid, widening):
-        self.shader, self.uniforms, self.values = shader, uniforms, {}
+    def __init__(self, shader, buffers, uniforms, grid, widening, quads):
+        self.shader, self.uniforms, self.values, self.quads = shader, uniforms, {}, quads
         self.count = grid[0] * grid[1] * shader.workgroup
         self.me = np.arange(self.count, dtype=np.int32)
         self.group, local = np.divmod(self.me, shader.workgroup)
@@ -188,20 +187,30 @@ class _Dispatch:
 
     def _extract(self, value, live, vector):
         if value.args[0].type.startswith("matrix"):
-            return vector.reshape(len(vector), -1)[
-                :, self.layout(vector[0].size)[value.data]
-            ].ravel()
+            places = self.layout(value.args[0].type)[value.data]
+            return vector.reshape(len(vector), -1)[:, places].ravel()
         return vector[:, value.data]
 
-    def layout(self, size):
+    def layout(self, type):
         """Where each component of each lane lies in a matrix. A driver may choose any order."""
-        return np.random.default_rng(0).permutation(size).reshape(-1, self.shader.subgroup)
+        _, use, rows, columns = type.split(":")
+        if not self.quads:
+            places = np.random.default_rng(0).permutation(int(rows) * int(columns))
+            return places.reshape(-1, self.shader.subgroup)
+        lane, pair = np.arange(32), np.repeat(getattr(self.quads, use), 2)[:, None]
+        line = lane // 4 + pair // 2 * 8
+        place = lane % 4 * 2 + pair % 2 * 8 + np.arange(8)[:, None] % 2
+        return place * 16 + line if use == "b" else line * 16 + place
 
     def _matrix_of(self, value, live, *components):
         matrix = self._matrix_zero(value, live)
-        for places, component in zip(self.layout(matrix[0].size), components, strict=True):
+        for places, component in zip(self.layout(value.type), components, strict=True):
             matrix.reshape(len(matrix), -1)[:, places] = component.reshape(len(matrix), -1)
         return matrix
+
+    def _matrix_of_words(self, value, live, *words):
+        halves = np.stack(words, axis=1).view(np.float16)
+        return self._matrix_of(value, live, *halves.T).astype(np.float16)
 
     def _matrix_length(self, value, live, matrix):
         return np.full(self.count, matrix[0].size // self.shader.subgroup, np.int32)
@@ -289,6 +298,10 @@ class _Dispatch:
         rows = new.reshape(self.count, -1)[live].view(np.uint32)
         self.memory[memory][self.words(memory, live, args[0], rows.shape[1], True)] = rows
 
+    def _store_word(self, value, live, index, component, word):
+        places = self.words(value.data, live, 4 * index + component, 1, True)
+        self.memory[value.data][places[:, 0]] = word[live]
+
     def _atomic_max(self, value, live, index, word):
         places = self.words(value.data, live, index, 1, True)
         np.maximum.at(self.memory[value.data], places[:, 0], word[live])
@@ -317,11 +330,11 @@ class _Dispatch:
         return result
 
     def _matrix_multiply_add(self, value, live, a, b, total):
-        return a @ b + total
+        return a.astype(np.float32) @ b.astype(np.float32) + total
 
     def _matrix_store(self, value, live, index, stride, matrix):
         memory, by_columns = value.data
-        lines = matrix.swapaxes(1, 2) if by_columns else matrix
+        lines = np.ascontiguousarray(matrix.swapaxes(1, 2) if by_columns else matrix)
         count, each = lines.shape[1], lines[0, 0].nbytes // 4
         active, places = self.matrix_words(memory, live, index, stride, count, each, True)
         self.memory[memory][places] = lines[active].reshape(len(places), -1).view(np.uint32)

@@ -94,7 +94,10 @@ def write_weights(targets: Sequence[tuple[Array, Slot]]) -> None:
     pieces = []
     for into, tensor in targets:
         assert tensor.array is not None
-        array, dtype = tensor.array.transpose(tensor.order), tensor.storage.dtype
+        array, dtype = (
+            tensor.storage.arranged(tensor.array.transpose(tensor.order)),
+            tensor.storage.dtype,
+        )
         if array.size <= _PIECE or types.bits(dtype) < 8:
             pieces.append((into, array, dtype))
             continue

@@ -52,6 +52,7 @@ class Facts:
     unrolls: bool = False
     slow_casts: bool = False
     real_matrices: bool = True
+    quads: bool = False  # whether its matrices are likely to lie as `kernels/quads.py` needs
     reports_spills: bool = True
     no_contraction: bool = True  # whether SPIR-V's decoration is the way to keep the order of sums
     subgroup_barriers: bool = True
@@ -82,6 +83,7 @@ def _nvidia(report: Report, facts: Facts) -> Facts:
         shared_per_invocation=2048,
         unrolls=True,
         slow_casts=True,
+        quads=True,
         reports_spills=False,
     )
 

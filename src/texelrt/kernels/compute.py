@@ -9,11 +9,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from texelrt.kernels import direct, maps, products, rows, scatters, sharing, tilings, vectors
+from texelrt.kernels import (
+    direct,
+    maps,
+    products,
+    rows,
+    scatters,
+    sharing,
+    straight_tilings,
+    tilings,
+    vectors,
+)
 from texelrt.kernels.attention import blockings, streamed, tiled
 from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, Probe, address, axes_in_memory
 from texelrt.kernels.products import Product
-from texelrt.kernels.storage import Linear
+from texelrt.kernels.storage import Linear, Paired
 from texelrt.kernels.sums import Units
 from texelrt.primitives import types
 from texelrt.primitives.tensor import Attention, Contraction, Known, Primitive, Tensor
@@ -61,7 +71,12 @@ class ComputeTarget:
         if tensor.order is None and isinstance(tensor.source, Known):
             strides = np.abs(tensor.source.array.strides)
             tensor.order = tuple(np.argsort(-strides, kind="stable").tolist())
-        tensor.storage = Linear(types.FLOAT16 if half else tensor.dtype)
+        dtype = types.FLOAT16 if half else tensor.dtype
+        tensor.storage = Linear(dtype)
+        # Whatever reads it, so that all of a session's plans share one copy.
+        if self.capabilities.quads and tensor.array is not None and dtype == types.FLOAT16:
+            if Paired.suits(tensor.array.transpose(tensor.order).shape):
+                tensor.storage = Paired(dtype)
 
     def store_result(self, kernel: Kernel, half: bool) -> None:
         half = half and self.writes_pairs(kernel)
@@ -86,7 +101,8 @@ class ComputeTarget:
         if isinstance(kernel.core, Attention):
             return self._for_attention(kernel.core)
         product = Product(kernel.core, kernel.variables)
-        return [*tilings.candidates(kernel, product, self.capabilities, units)]
+        ranking = straight_tilings if straight_tilings.suits(product, units) else tilings
+        return [*ranking.candidates(kernel, product, self.capabilities, units)]
 
     def choose(self, kernel: Kernel) -> Choice:
         choices = self.choices(kernel)

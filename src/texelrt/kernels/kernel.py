@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
@@ -85,6 +85,14 @@ class Dispatch:
     errors: Sequence[str] = ()  # the message for each value of that word, from 1
 
 
+class Quads(NamedTuple):
+    """For each use of a matrix, which pair comes where among the components. See `quads.py`."""
+
+    a: tuple[int, ...]
+    b: tuple[int, ...]
+    sum: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What schedules may use. The defaults are the least that Vulkan promises."""
@@ -99,6 +107,7 @@ class Capabilities:
     matrix: tuple[int, int, int] | None = None  # M, N and K of an f16 product with f32 sums
     half_sums: bool = False  # whether it may also have sums in f16
     exact_sums: bool = True  # whether its sums of whole numbers are right up to 2**24
+    quads: Quads | None = None  # if we know which invocation holds which values of a matrix
     half_storage: bool = True
     rounds_halves: bool = False  # whether a float too large for a half is sure to become infinite
     # About how many workgroups keep the device busy.
@@ -123,6 +132,7 @@ class Capabilities:
             self,
             subgroup=0 if "subgroups" in features else self.subgroup,
             matrix=self.matrix if matrix else None,
+            quads=self.quads if matrix else None,
             half_storage=self.half_storage and "f16" not in features,
         )
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from texelrt.kernels import straight
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
+from texelrt.kernels.quads import QuadSums
 from texelrt.kernels.sums import Split, Sums, Units, write_out
 from texelrt.kernels.tiles import Axis, Loader, Tile, runs_along_depth
 from texelrt.primitives.tensor import Primitive
@@ -37,19 +39,24 @@ class Tiling:
     depth: int
     split: Split
     strips: int = 1  # side by side; narrow ones need less shared memory, and fewer registers
+    straight: bool = False  # see `straight.py`
 
     def __str__(self) -> str:
-        split = self.split
-        return (
-            f"{self.rows}x{self.columns}x{self.depth}_by{split.rows}x{split.columns}x{split.depth}"
-        )
+        split, kind = self.split, "_straight" * self.straight
+        size = f"{self.rows}x{self.columns}x{self.depth}"
+        return f"{size}_by{split.rows}x{split.columns}x{split.depth}{kind}"
 
     def strip(self, units: Units) -> Tile:
         return Tile(self.split.rows * units.shape[0], self.columns // self.strips, 4)
 
     def shared_vectors(self, units: Units, product: Product) -> int:
         a, b = self.tiles(units, product)
-        return max(a.size + b.size, self.strip(units).size * self.split.depth)
+        return max(a.size + b.size * (not self.straight), self.staged_vectors(units))
+
+    def staged_vectors(self, units: Units) -> int:
+        """For the sums, on their way out."""
+        stages = not self.straight or self.split.depth > 1
+        return stages * self.strip(units).size * self.split.depth
 
     def tiles(self, units: Units, product: Product) -> tuple[Tile, Tile]:
         return (
@@ -76,17 +83,24 @@ def schedule(
         ceil_div(product.columns.extent, tiling.columns),
     ]
     with context.workgroups(counts[0] * counts[1] * counts[2]) as group:
-        batch, down, right = unflatten(group, counts)
+        batch, down, across = unflatten(group, counts)
         outer = product.batch.at(batch)
-        corner = down * tiling.rows, right * tiling.columns
+        corner = down * tiling.rows, across * tiling.columns
         a, b = tiling.tiles(units, product)
-        loaders = (
-            Loader(context, product.a, outer, product.rows, product.depth, a),
-            Loader(context, product.b, outer, product.columns, product.depth, b.moved(a.size)),
-        )
-        sums = units.sums(context, memory, tiling.rows, tiling.columns, tiling.split)
-        _multiply(context, memory, sums, loaders, corner, tiling)
-        write_out(kernel, sums, tiling.strip(units), outer, (product.rows, product.columns), corner)
+        left = context, product.a, outer, product.rows, product.depth, a
+        right = Loader(context, product.b, outer, product.columns, product.depth, b.moved(a.size))
+        axes, shape = (product.rows, product.columns), (tiling.rows, tiling.columns, tiling.split)
+        if tiling.straight:
+            sums: Sums = (quads := QuadSums(context, memory, units, *shape))
+            run = straight.run_of(kernel, quads)
+            straight.multiply(quads, straight.LeftLoader(*left), right, corner, run)
+            if run:
+                straight.write_out(kernel, quads, outer, axes, corner)
+                return context
+        else:
+            sums = units.sums(context, memory, *shape)
+            _multiply(context, memory, sums, (Loader(*left), right), corner, tiling)
+        write_out(kernel, sums, tiling.strip(units), outer, axes, corner)
     return context
 
 

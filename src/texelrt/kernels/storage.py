@@ -21,7 +21,7 @@ from texelrt.kernels.kernel import axes_in_memory
 from texelrt.kernels.scalars import Scalar
 from texelrt.primitives import types
 from texelrt.primitives.tensor import Tensor
-from texelrt.primitives.types import DType
+from texelrt.primitives.types import Array, DType
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index
 from texelrt.sizes.size import Dim, ceil_div, constant_term, exact_quotient
@@ -68,6 +68,14 @@ class Linear:
     def bytes(self, tensor: Tensor) -> Dim:
         return ceil_div(tensor.size, 128 // self.bits) * 16
 
+    def arranged(self, array: Array) -> Array:
+        """A constant whose axes are in memory order, as the view whose row-major order is ours."""
+        return array
+
+    def _moved(self, tensor: Tensor, start: Index, count: int) -> Index:
+        """Where an aligned run lies, from where it would in row-major order."""
+        return start
+
     def load(
         self,
         context: ShaderContext,
@@ -78,6 +86,7 @@ class Linear:
         values: dict[int, Scalar] = {}
         for start, count, members in self._runs(tensor, lanes, whole=False):
             mask = reduce(Value.__or__, [masks[lane] for lane, _ in members])
+            start = self._moved(tensor, start, count)
             if count * self.bits < 32:
                 value = self._load_alone(context, tensor, start, mask)
                 values.update((lane, value) for lane, _ in members)
@@ -142,6 +151,35 @@ class Linear:
                 if used == 1 or (not whole and (used > 0.5 or bits == 32)):
                     return count
         return 1
+
+
+@dataclass(frozen=True, repr=False)
+class Paired(Linear):
+    """A constant of halves whose lines take turns in pairs, 32 values at a time.
+
+    A quad of `straight.py` reads that much of a line, and its neighbour reads the next line. So
+    together they read a whole line of the cache, which makes a product a tenth faster.
+    """
+
+    def __repr__(self) -> str:
+        return "Paired"
+
+    @staticmethod
+    def suits(shape: Sequence[int]) -> bool:
+        """The shape is in memory order."""
+        return len(shape) > 1 and shape[0] % 2 == 0 and shape[-1] % 32 == 0
+
+    def arranged(self, array: Array) -> Array:
+        lines, *middle, last = array.shape
+        return np.moveaxis(array.reshape(lines // 2, 2, *middle, last // 32, 32), 1, -2)
+
+    def _moved(self, tensor: Tensor, start: Index, count: int) -> Index:
+        length = tensor.size // tensor.shape[axes_in_memory(tensor)[0]] // count
+        run, turn = start // count, 32 // count
+        line, place = run // length, run % length
+        return (
+            line // 2 * 2 * length + (place // turn * 2 + line % 2) * turn + place % turn
+        ) * count
 
 
 def _addresses(tensor: Tensor, lanes: Sequence[Position]) -> Iterator[tuple[Index, int]]:

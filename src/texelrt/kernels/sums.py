@@ -11,7 +11,7 @@ from functools import cache, partial
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Lane
 from texelrt.kernels.kernel import Capabilities, Kernel
-from texelrt.kernels.tiles import Axis, Epilogue, Tile, pack, read_floats
+from texelrt.kernels.tiles import Axis, Epilogue, Place, Tile, pack, read_floats
 from texelrt.shader.builder import Variable
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, unflatten
@@ -40,11 +40,13 @@ class Units:
     shape: tuple[int, int, int] = (4, 4, 4)
     subgroup: int = 0  # the invocations in a worker, on matrix units
     half_sums: bool = False
+    quads: bool = False  # whether their layout is known
 
     @staticmethod
     def best(capabilities: Capabilities, half: bool) -> Units:
         if half and capabilities.matrix:
-            return Units(capabilities.matrix, capabilities.subgroup, capabilities.half_sums)
+            quads = bool(capabilities.quads)
+            return Units(capabilities.matrix, capabilities.subgroup, capabilities.half_sums, quads)
         return Units()
 
     @property
@@ -141,7 +143,7 @@ class MatrixSums(Sums):
         self.length = self.m * self.n // self.b.subgroup
         self.zero = self.b.pure("matrix_zero", self.type)
         self.sums = [[self.b.variable(self.zero) for _ in self.columns] for _ in self.rows]
-        self._kept: dict[tuple[Index, Index], Value] = {}
+        self.kept: dict[tuple[Index, Index], Value] = {}  # left operands, by row and depth
 
     def load(self, type: str, tile: Tile, at: Index, by_columns: bool = False) -> Value:
         args = (self.context.index(at), self.b.value(tile.pitch))
@@ -154,12 +156,12 @@ class MatrixSums(Sums):
     def components(self, matrix: Value) -> list[Value]:
         return [self.b.pure("extract", "f32", (matrix,), at) for at in range(self.length)]
 
-    def _depths(self, tile: Tile) -> list[Index]:
+    def depths(self, tile: Tile) -> list[Index]:
         return [(self.part + i) * self.k for i in range(0, tile.depth // self.k, self.split.depth)]
 
     def _left(self, a: Tile, depth: Index, row: Index) -> Value:
-        if (row, depth) in self._kept:
-            return self._kept[row, depth]
+        if (row, depth) in self.kept:
+            return self.kept[row, depth]
         return self.load(f"matrix:a:{self.m}:{self.k}", a, a.at(row, depth), not a.along_depth)
 
     def _right(self, b: Tile, depth: Index, column: Index) -> Value:
@@ -167,25 +169,23 @@ class MatrixSums(Sums):
 
     def keep(self, a: Tile) -> None:
         """Takes a left operand into registers, which frees its shared memory."""
-        self._kept = {
-            (row, at): self._left(a, at, row) for row in self.rows for at in self._depths(a)
+        self.kept = {
+            (row, at): self._left(a, at, row) for row in self.rows for at in self.depths(a)
         }
 
     def add_product(self, a: Tile, b: Tile) -> None:
-        sums = [[variable.get() for variable in row] for row in self.sums]
-        for depth in self._depths(a):
-            left, right = (
-                cache(partial(self._left, a, depth)),
-                cache(partial(self._right, b, depth)),
-            )
+        for depth in self.depths(a):
+            right = cache(partial(self._right, b, depth))
             if len(self.columns) <= len(self.rows):
                 list(map(right, self.columns))  # all on their way before the first is needed
-            for i, j in _pairs(len(self.rows), len(self.columns)):
-                args = left(self.rows[i]), right(self.columns[j]), sums[i][j]
-                sums[i][j] = self.b.effect("matrix_multiply_add", self.type, args)
-        for variables, row in zip(self.sums, sums, strict=True):
-            for variable, value in zip(variables, row, strict=True):
-                variable.set(value)
+            self.add_step(a, depth, right)
+
+    def add_step(self, a: Tile, depth: Index, right: Callable[[Index], Value]) -> None:
+        """`right` gives the operand for each of this worker's columns."""
+        left = cache(partial(self._left, a, depth))
+        for i, j in _pairs(len(self.rows), len(self.columns)):
+            args = left(self.rows[i]), right(self.columns[j]), self.sums[i][j].get()
+            self.sums[i][j].set(self.b.effect("matrix_multiply_add", self.type, args))
 
     def lines(self) -> list[list[Value]]:
         units = ([self.components(variable.get()) for variable in row] for row in self.sums)
@@ -280,10 +280,28 @@ def write_out(
     with b.loop(strips, hint="" if context.capabilities.unrolls else "rolled") as counter:
         down, across = unflatten(context.hold(counter, strips), counts)
         at = corner[0] + down * strip.rows, corner[1] + across * strip.depth
-        epilogue = Epilogue(context, kernel, outer, axes, strip, at)
+        width, shares = _shares(context, kernel, strip)
+        places = [(at[0] + row, at[1] + column, real) for row, column, real in shares]
+        epilogue = Epilogue(context, kernel, outer, axes, places, width)
         b.barrier()
         for which in range(strips):
             with b.when(counter.eq(which)):
                 sums.stage(*divmod(which, counts[1]), strip)
         b.barrier()
-        epilogue.write(read)
+        epilogue.write(
+            [x for part in range(0, width, 4) for x in read(row, column + part)]
+            for row, column, _ in shares
+        )
+
+
+def _shares(context: ShaderContext, kernel: Kernel, strip: Tile) -> tuple[int, list[Place]]:
+    """Deals a strip's results to the invocations, in runs of so many."""
+    threads, size = context.b.workgroup, strip.rows * strip.depth
+    wide = kernel.out.storage.bits == 16 and strip.depth % 8 == 0
+    width = 8 if wide and size >= 8 * threads else 4
+    each, count, shares = strip.depth // width, size // width, []
+    for first in range(0, count, threads):
+        share = context.thread() + first
+        mine = context.clamped(share, count)
+        shares.append((mine // each, mine % each * width, context.below(share, count)))
+    return width, shares

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from texelrt.kernels import gates, halves
@@ -16,6 +16,9 @@ from texelrt.primitives.walk import children, largest_load, nodes
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, IndexLike, Var
 from texelrt.sizes.size import Dim, is_multiple, product
+
+# The row and the column where a run of results starts, and whether this invocation is to store it.
+Place = tuple[Index, Index, Value]
 
 
 @dataclass(frozen=True)
@@ -177,10 +180,12 @@ class Loader:
         return self._places[key] * (self.tile.width // count)
 
     def commit(self, memory: Memory, vectors: Sequence[Value]) -> None:
-        context, tile = self.context, self.tile
         for share, corner, vector in zip(self.shares, self.corners, vectors, strict=True):
-            with context.b.when(context.below(share, self.count)):
-                context.b.store(memory, context.index(tile.at(*corner)), vector)
+            with self.context.b.when(self.context.below(share, self.count)):
+                self.put(memory, *corner, vector)
+
+    def put(self, memory: Memory, row: Index, depth: Index, vector: Value) -> None:
+        self.context.b.store(memory, self.context.index(self.tile.at(row, depth)), vector)
 
 
 @dataclass(frozen=True)
@@ -192,9 +197,9 @@ class _Piece:
 
 
 class Epilogue:
-    """Applies a kernel's value to a tile of sums in shared memory, and stores the results.
+    """Applies a kernel's value to runs of `width` sums, and stores the results.
 
-    Making it starts the loads of biases and residuals, so they arrive while the sums are staged.
+    Making it starts the loads of biases and residuals, so they arrive while the sums are gathered.
     """
 
     def __init__(
@@ -203,24 +208,12 @@ class Epilogue:
         kernel: Kernel,
         outer: Lane,
         axes: tuple[Axis, Axis],
-        tile: Tile,
-        corner: tuple[Index, Index],
+        places: Sequence[Place],
+        width: int,
     ) -> None:
-        self.context, self.kernel, self.outer = context, kernel, outer
+        self.context, self.kernel, self.outer, self.width = context, kernel, outer, width
         self.rows, self.columns = axes
-        threads = context.b.workgroup
-        wide = kernel.out.storage.bits == 16 and tile.depth % 8 == 0
-        self.width = 8 if wide and tile.rows * tile.depth >= 8 * threads else 4
-        each, count = tile.depth // self.width, tile.rows * tile.depth // self.width
-        self.shares: list[tuple[Index, Index, list[_Piece]]] = []
-        for first in range(0, count, threads):
-            share = context.thread() + first
-            mine = context.clamped(share, count)
-            row, column = mine // each, mine % each * self.width
-            real = context.below(share, count)
-            self.shares.append(
-                (row, column, self._start(corner[0] + row, corner[1] + column, real))
-            )
+        self.runs = [self._start(*place) for place in places]
 
     def _start(self, row: Index, column: Index, real: Value) -> list[_Piece]:
         context, extent = self.context, self.columns.extent
@@ -237,10 +230,9 @@ class Epilogue:
             pieces.append(_Piece(emitter, real & context.below(vector, extent // width)))
         return pieces
 
-    def write(self, read: Callable[[Index, Index], list[Value]]) -> None:
-        """`read(row, column)` gives four sums of the tile."""
-        for row, column, pieces in self.shares:
-            sums = [x for part in range(0, self.width, 4) for x in read(row, column + part)]
+    def write(self, runs: Iterable[Sequence[Value]]) -> None:
+        """Takes the sums for each place."""
+        for pieces, sums in zip(self.runs, runs, strict=True):
             width = self.width // len(pieces)
             for at, piece in enumerate(pieces):
                 gates.give(piece.emitter, self.kernel, sums[at * width : (at + 1) * width])

@@ -181,6 +181,11 @@ def _shared_bytes(tiling: Tiling, units: Units) -> int:
     return 16 * max(operands, tiling.strip(units).size * tiling.split.depth)
 
 
+def has_residual(kernel: Kernel) -> bool:
+    """Whether the epilogue loads a value for each result."""
+    return any(x.op == "load" and x.free >= set(kernel.variables) for x in nodes([kernel.value]))
+
+
 def _is_quantized(operand: Expr) -> bool:
     load = largest_load([operand])
     return load is not None and load.data.type != "f32"
@@ -200,7 +205,7 @@ def _times(
         hint(product.batch.extent) * tiles_down * tiles_across / capabilities.parallelism
     )
     epilogue = nodes([kernel.value])
-    residual = any(x.op == "load" and x.free >= set(kernel.variables) for x in epilogue)
+    residual = has_residual(kernel)
     vectors, area = steps * (rows + columns) * depth / units.width, rows * columns
     decoded = rows * _is_quantized(product.a) + columns * _is_quantized(product.b)
     work = np.array(

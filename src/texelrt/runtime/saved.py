@@ -17,7 +17,7 @@ import numpy as np
 from texelrt.cache import DiskCache, code_digest
 from texelrt.graph.model import Graph
 from texelrt.kernels import images, texels
-from texelrt.kernels.storage import Linear
+from texelrt.kernels.storage import Linear, Paired
 from texelrt.plan.flat import FlatPlan, Launch, Slot
 from texelrt.plan.memory import aligned
 from texelrt.primitives.types import Array
@@ -32,7 +32,12 @@ from texelrt.sizes.table import Guard, Table, Tabulator
 _MOST_PLANS = 16  # of one model
 _MOST_HASHED_BYTES = 2**29  # beyond this, reading all the weights takes longer than planning
 _MOST_FOLDED_BYTES = 2**26
-_STORAGES = {"linear": Linear, "texture": texels.Texels, "image": images.ImageTexels}
+_STORAGES = {
+    "linear": Linear,
+    "paired": Paired,
+    "texture": texels.Texels,
+    "image": images.ImageTexels,
+}
 
 
 class SavedPlans:

@@ -24,10 +24,12 @@ is on scalars: vectors exist only to move data. The ops are:
 | `shuffle_xor` | a u32 | the lane mask |
 | `any`, over the subgroup; `subgroup_barrier` | a bool; | |
 | `matrix_of`, and `extract` to undo it | this invocation's components of a `sum` | |
+| `matrix_of_words` | those of an `a` or a `b`, two to a word | |
 | `matrix_length`: how many those are | a matrix | |
 | `matrix_halves`, which gives a `half` | a `sum` | |
 | `matrix_zero`; `matrix_multiply_add` | ; a, b, sum | |
 | `matrix_load`; `matrix_store` | index, stride; and the matrix | a `Memory`, whether by columns |
+| `store_word`, into a vector in shared memory | index, component, word | a `Memory` |
 | `barrier` | | |
 | `if` | condition | |
 | `loop`, whose value is its counter | start, stop, step | `unrolled`, `rolled` or empty |

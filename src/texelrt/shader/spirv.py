@@ -278,6 +278,8 @@ class _Writer:
         place = self.place(value.data, value.args[-1].type, *args[:-1])
         self.emit(Op.Store, place, args[-1], *self.access(value.data, _MAKE_AVAILABLE))
 
+    write_store_word = write_store
+
     def image(self, memory: Memory) -> int:
         """A storage image if it is written, and else a sampled one."""
         module = self.module
@@ -341,6 +343,16 @@ class _Writer:
         matrix = self.write_matrix_zero(value)
         for at, component in enumerate(components):
             matrix = self.result(Op.CompositeInsert, value.type, component, matrix, at)
+        return matrix
+
+    def write_matrix_of_words(self, value: Value, *words: int) -> int:
+        zero = self.module.constant(Op.Constant, "f16", 0)
+        matrix = self.module.constant(Op.ConstantComposite, value.type, zero)
+        for at, word in enumerate(words):
+            pair = self.result(Op.Bitcast, "f16x2", word)
+            for side in (0, 1):
+                half = self.result(Op.CompositeExtract, "f16", pair, side)
+                matrix = self.result(Op.CompositeInsert, value.type, half, matrix, 2 * at + side)
         return matrix
 
     def write_matrix_length(self, value: Value, matrix: int) -> int:

@@ -16,8 +16,10 @@ from texelrt.backends.placing import Arenas
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
 from texelrt.backends.vulkan.images import ImageMemory
+from texelrt.backends.vulkan.layouts import quads_of
 from texelrt.backends.vulkan.pipelines import Compiler, Pipeline
 from texelrt.backends.vulkan.replay import Replay, Resources
+from texelrt.kernels import quads
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.images import PACKED_DIMS
 from texelrt.kernels.kernel import Capabilities, Probe, Target
@@ -32,11 +34,14 @@ class VulkanEngine:
     def __init__(self, gpu: Gpu, options: Options) -> None:
         flags, stats = options.flags, options.stats
         capabilities = gpu.physical.capabilities.without(flags.disable)
+        compiler = Compiler(gpu, options.cache)
+        is_square = (capabilities.subgroup, capabilities.matrix) == (quads.SUBGROUP, quads.SHAPE)
+        if is_square and gpu.physical.facts.quads:
+            capabilities = replace(capabilities, quads=quads_of(gpu, compiler))
         target = _target(capabilities, gpu.physical.limits, options)
         self.target: Target = target
         self.plans: WeakSet[FlatPlan] = WeakSet()
         self._gpu = gpu
-        compiler = Compiler(gpu, options.cache)
         self._shaders = ShaderStore(options, compiler.compile, restore=compiler.restore)
         if gpu.physical.reports_spills:
             target.probe = Probe(partial(_spilling, self._shaders))

@@ -16,7 +16,7 @@ from texelrt.kernels.tilings import CORE_REGISTERS, size_class
 from texelrt.primitives.tensor import Attention
 from texelrt.sizes.size import hint
 
-_ON_MATRIX_UNITS = [Split(down, 1) for down in (1, 2, 4, 8, 16)]
+_ON_MATRIX_UNITS = [Split(down, 1) for down in (1, 2, 3, 4, 6, 8, 16)]
 _IN_REGISTERS = [Split(*s) for s in itertools.product((4, 8, 16, 32), (4, 8, 16))]
 _OTHER_REGISTERS = 20
 
@@ -64,7 +64,7 @@ class Tiles:
     def __init__(self, head: Head, units: Units, blocking: Blocking) -> None:
         (m, n, k), step, ways = units.shape, blocking.step, head.along_depth
         channels, keys = step or _rounded_up(head.channels, k), step or blocking.keys
-        self.numbered = Tile(m if units.subgroup else 0, n, 4)
+        self.numbered = Tile(m if units.subgroup and not units.quads else 0, n, 4)
         self.query = units.tile(blocking.queries, channels, ways[0]).moved(self.numbered.end)
         query_leaves = bool(units.subgroup) and not step  # for registers
         self.key = units.tile(blocking.keys, channels, ways[1])
@@ -76,7 +76,9 @@ class Tiles:
         self.scratch = Tile(blocking.queries, keys // 2, 4, start=self.weights.start)
         if units.subgroup and not units.half_sums:
             self.scratch = Tile(blocking.queries, n, 4, start=self.weights.end)
-        size = max(self.query.end, self.weights.end, self.scratch.end)
+        # With quads, the weights stay in registers.
+        end = self.weights.start if units.quads else max(self.weights.end, self.scratch.end)
+        size = max(self.query.end, end)
         unit = n * blocking.split.columns
         widths = [w for w in range(unit, blocking.outputs + 1, unit) if blocking.outputs % w == 0]
         strips = [Tile(m * blocking.split.rows, width, 4) for width in widths]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +10,7 @@ from functools import reduce
 
 from texelrt.kernels.attention.blockings import Tiles
 from texelrt.kernels.attention.common import LOWEST, greatest
+from texelrt.kernels.quads import QuadSums, pairs_of
 from texelrt.kernels.scalars import narrow
 from texelrt.kernels.sums import MatrixSums, Sums
 from texelrt.kernels.team import Team
@@ -67,7 +69,11 @@ class Softmax(ABC):
         """Combines each line's value with those of the other invocations that have its row."""
 
     def _if_peaks_move(self, tops: list[Value]) -> AbstractContextManager[None]:
-        return nullcontext()
+        """On matrix units a subgroup has whole rows, and can wait until a peak is passed by far."""
+        if not isinstance(self.scores, MatrixSums):
+            return nullcontext()
+        rises = [top - peak.get() > _SLACK for top, peak in zip(tops, self._peaks, strict=True)]
+        return self.b.when(self.b.effect("any", "bool", (reduce(Value.__or__, rises),)))
 
 
 class InRegisters(Softmax):
@@ -92,11 +98,36 @@ class InRegisters(Softmax):
         return list(map(narrow, self._team.reduce(kind, "f32", values)))
 
 
+class OnQuads(Softmax):
+    """The weights go from one product's sums to the next one's operands within the registers."""
+
+    scores: QuadSums
+    result: QuadSums
+
+    def places(self) -> list[tuple[Index, list[Index]]]:
+        return [(row, self.scores.line_columns()) for row in self.scores.line_rows()]
+
+    def write(self, weights: Lines, part: Index) -> None:
+        b, result, depths = self.b, self.result, self.result.depths(self.weights)
+        for (i, row), (k, depth) in itertools.product(enumerate(result.rows), enumerate(depths)):
+            first, *others = (
+                [b.pack_half(*pair) for pair in pairs_of(weights, i, j)]
+                for j in range(k, len(self.scores.columns), len(depths))
+            )
+            for at, other in enumerate(others, 1):
+                is_due = self.context.index(part).eq(at)
+                first = [b.select(is_due, *pair) for pair in zip(other, first, strict=True)]
+            result.kept[row, depth] = result.operand("a", first)
+
+    def _across(self, kind: str, values: list[Value]) -> list[Value]:
+        return list(map(narrow, Team(self.context, 4).reduce(kind, "f32", values)))
+
+
 class OnMatrixUnits(Softmax):
     """A subgroup has whole rows, but which invocation has which score is the driver's secret.
 
-    So a line is one component of each matrix, a row's peak is shared through memory, and only when
-    a score has passed it by far. A matrix of numbers, in `numbered`, tells a component's place.
+    So a line is one component of each matrix, and a row's peak is shared through memory. A matrix
+    of numbers, in `numbered`, tells a component's place.
     """
 
     scores: MatrixSums
@@ -175,7 +206,3 @@ class OnMatrixUnits(Softmax):
             results += sums.components(sums.load(sums.type, tile, tile.at(row, 0)))
         b.effect("subgroup_barrier", "void")
         return results
-
-    def _if_peaks_move(self, tops: list[Value]) -> AbstractContextManager[None]:
-        rises = [top - peak.get() > _SLACK for top, peak in zip(tops, self._peaks, strict=True)]
-        return self.b.when(self.b.effect("any", "bool", (reduce(Value.__or__, rises),)))

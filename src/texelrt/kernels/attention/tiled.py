@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from texelrt.kernels.attention.blockings import Blocking, Head, Tiles
 from texelrt.kernels.attention.common import Axes, bounds, normalized
-from texelrt.kernels.attention.softmax import InRegisters, Lines, OnMatrixUnits, Softmax
+from texelrt.kernels.attention.softmax import InRegisters, Lines, OnMatrixUnits, OnQuads, Softmax
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane
 from texelrt.kernels.kernel import Capabilities, Kernel
+from texelrt.kernels.quads import QuadSums
 from texelrt.kernels.sums import MatrixSums, Units, write_out
 from texelrt.kernels.tiles import Loader
 from texelrt.primitives.expr import Expr
@@ -68,15 +70,17 @@ class _Block:
             for expr, axes, tile in zip(source.exprs, self.axes.of_operands, operands, strict=False)
         )
         self.values.reach = blocking.keys  # also where they come in shorter steps
+        make = partial(QuadSums, units=units) if units.quads else units.sums
         self.scores, self.result = (
-            units.sums(context, self.memory, blocking.queries, columns, blocking.split)
-            for columns in (blocking.keys, blocking.outputs)
+            make(context, self.memory, rows=blocking.queries, columns=n, split=blocking.split)
+            for n in (blocking.keys, blocking.outputs)
         )
-        self.softmax: Softmax = (
-            OnMatrixUnits(self.scores, self.result, tiles)
-            if isinstance(self.scores, MatrixSums)
-            else InRegisters(self.scores, self.result, tiles.weights)
-        )
+        self.softmax: Softmax
+        if isinstance(self.scores, MatrixSums) and not units.quads:
+            self.softmax = OnMatrixUnits(self.scores, self.result, tiles)
+        else:
+            kind = OnQuads if units.quads else InRegisters
+            self.softmax = kind(self.scores, self.result, tiles.weights)
         runs = [self._query(Index.of(row)) for row in range(0, blocking.queries, BOUNDED_QUERIES)]
         start, end, *self.plain = bounds(context, source, runs)
         self.steps = ceil_div(self.axes.keys.extent, blocking.keys)

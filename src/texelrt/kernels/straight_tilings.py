@@ -1,0 +1,147 @@
+"""Chooses the tiles of a product that `straight.py` runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from texelrt.kernels.kernel import Capabilities, Kernel
+from texelrt.kernels.products import Product, Tiling
+from texelrt.kernels.straight import CHUNK
+from texelrt.kernels.sums import Split, Units
+from texelrt.kernels.tiles import runs_along_depth
+from texelrt.kernels.tilings import CORE_REGISTERS, has_residual, size_class
+from texelrt.primitives.types import FLOAT16, Array
+from texelrt.primitives.walk import largest_load, nodes
+from texelrt.sizes.size import hint
+
+_SPLITS = [
+    Split(*map(int, text))
+    for text in "121 141 181 221 241 411 421 112 122 142 222 114 124 144 118 128".split()  # noqa: SIM905
+]
+_OTHER_REGISTERS = 24
+
+
+class Work(NamedTuple):
+    """What is known of a product."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    epilogue: int  # nodes
+    has_residual: bool
+    has_window: bool  # and so a border test in each address
+    is_plain: bool  # whether the right operand is used as it is loaded
+
+
+def suits(product: Product, units: Units) -> bool:
+    """Floats would take too many registers on their way, and quantized weights too many loads."""
+    load = largest_load([product.b])
+    if not units.quads or load is None or load.data.storage.dtype != FLOAT16:
+        return False
+    return runs_along_depth(product.b, product.columns, product.depth)
+
+
+def candidates(
+    kernel: Kernel, product: Product, capabilities: Capabilities, units: Units
+) -> list[Tiling]:
+    """The likeliest to be fastest first."""
+    extents = [axis.extent for axis in (product.rows, product.columns, product.depth)]
+    for extent in extents:
+        size_class(extent)
+    rows, columns, depth = map(hint, extents)
+    work = Work(
+        hint(product.batch.extent),
+        *(rows, columns, depth),
+        len(nodes([kernel.value])),
+        has_residual(kernel),
+        len(product.depth.variables) > 1,
+        product.b.op == "load",
+    )
+    return _ranked(work, capabilities, units)
+
+
+@functools.lru_cache(maxsize=256)  # layers repeat
+def _ranked(work: Work, capabilities: Capabilities, units: Units) -> list[Tiling]:
+    tilings, table = _fitting(capabilities, units)
+    sizes = np.array([work.rows, work.columns, work.depth])
+    padded = (table[:, :3] >= np.maximum(2 * sizes, 33)).any(axis=1)
+    most = np.minimum(capabilities.registers, CORE_REGISTERS // (32 * table[:, 3:6].prod(axis=1)))
+    spills = _registers(work, table) > most
+    order = np.lexsort((_times(work, table, capabilities), padded, spills))
+    return [tilings[at] for at in order[: max(1, int((~padded & ~spills).sum()))].tolist()]
+
+
+@functools.cache
+def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Array]:
+    """The tilings, and a row of numbers for each."""
+    tilings, table = [], []
+    shares = itertools.product((1, 2, 3, 4, 5, 6, 8), (1, 2, 3, 4), (1, 2, 4))
+    for (down, across, chunks), split in itertools.product(shares, _SPLITS):
+        rows, columns = 16 * down * split.rows, 16 * across * split.columns
+        tiling = Tiling(rows, columns, CHUNK * chunks * split.depth, split, straight=True)
+        left = (units.tile(rows, tiling.depth, way).size for way in (True, False))
+        shared = 16 * max(*left, tiling.staged_vectors(units))
+        if down * across <= 16 and shared <= capabilities.shared_bytes:
+            tilings.append(tiling)
+            table.append(
+                (rows, columns, tiling.depth, split.rows, split.columns, split.depth, shared)
+            )
+    return tilings, np.array(table)
+
+
+def _registers(work: Work, table: Array) -> Array:
+    rows, columns, depth, down, across, parts, _ = table.T
+    threads = 32 * down * across * parts
+    left = np.ceil(rows * depth / (8 * threads))
+    right = columns * depth * down / (8 * threads)
+    arrives_early = (work.depth % depth > 0) | (not work.is_plain)
+    sums = rows * columns * parts / threads
+    return np.asarray(sums + 6 * left + (4 + 4 * arrives_early) * right + _OTHER_REGISTERS)
+
+
+def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
+    """A core is limited by its throughput, or by how long one workgroup takes on its own."""
+    rows, columns, depth, down, across, parts, shared = table.T
+    subgroups, steps, area = down * across * parts, np.ceil(work.depth / depth), rows * columns
+    tiles = work.batch * np.ceil(work.rows / rows) * np.ceil(work.columns / columns)
+    groups = np.ceil(tiles / capabilities.parallelism)
+    by_registers = CORE_REGISTERS // (32 * subgroups * _registers(work, table))
+    resident = np.maximum(1, np.minimum(capabilities.shared_bytes // shared, by_registers))
+    left, right = steps * depth * rows / 8, steps * depth * columns * down / 8  # vectors
+    amounts = np.array(
+        [
+            steps * depth * area / 1000,
+            left,
+            left * (depth < 64),
+            left * work.has_window,
+            left * across,
+            right,
+            right * (down > 1),
+            steps * subgroups,
+            area,
+            area * (columns // across % 32 > 0),
+            area * parts * (parts > 1),
+            area * work.epilogue,
+            area * work.has_residual,
+        ]
+    )
+    start, step, strip, strip_with_residual = _WAITS
+    alone = start + steps * step + np.dot(_ALONE, amounts) / subgroups
+    alone += (parts > 1) * rows / (16 * down) * (strip + work.has_residual * strip_with_residual)
+    # A core's four schedulers each take whole subgroups.
+    busy = np.ceil(groups * subgroups / 4) * 4 / subgroups * np.dot(_BUSY, amounts)
+    return np.asarray(np.hypot(busy, np.ceil(groups / resident) * alone))
+
+
+# Nanoseconds. They are for a thousand products; a vector of the left operand, and more if its line
+# is short, or has a border test; reading it again; a vector of the right one, and decoding it; a
+# subgroup's step; a result, and more for a narrow store; a partial sum; an epilogue's node; and
+# a residual.
+_BUSY = (0.35, 0.15, 0.05, 0.03, 0.03, 0.1, 0.2, 5, 0.02, 0.01, 0.03, 0.004, 0.02)
+_ALONE = (1.2, 0.3, 0.02, 0.1, 0.05, 0.2, 0.6, 5, 0.05, 0.02, 0.1, 0.015, 0.05)
+_WAITS = (1500, 200, 150, 400)
