@@ -71,14 +71,16 @@ class Tiles:
         self.key = self.key.moved(self.query.start if query_leaves else self.query.end)
         self.value = units.tile(blocking.outputs, keys, ways[2])
         self.value = self.value.moved(self.query.start if step else self.key.end)
-        self.weights = units.tile(blocking.queries, keys).moved(max(self.key.end, self.value.end))
+        # In steps, the keys are done with by then. But matrix units stage their peaks there sooner.
+        end = self.value.end if step and not units.subgroup else max(self.key.end, self.value.end)
+        self.weights = units.tile(blocking.queries, keys).moved(end)
         # A matrix of floats for each subgroup: in its own rows of the weights, if they are free.
         self.scratch = Tile(blocking.queries, keys // 2, 4, start=self.weights.start)
         if units.subgroup and not units.half_sums:
             self.scratch = Tile(blocking.queries, n, 4, start=self.weights.end)
         # With quads, the weights stay in registers.
         end = self.weights.start if units.quads else max(self.weights.end, self.scratch.end)
-        size = max(self.query.end, end)
+        size = max(self.query.end, self.key.end, end)
         unit = n * blocking.split.columns
         widths = [w for w in range(unit, blocking.outputs + 1, unit) if blocking.outputs % w == 0]
         strips = [Tile(m * blocking.split.rows, width, 4) for width in widths]
