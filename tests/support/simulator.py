@@ -6,7 +6,7 @@ two invocations may share a word of shared memory only across a barrier.
 
 import numpy as np
 
-from texelrt.backends.buffers import Parameters, write_array, write_weights
+from texelrt.backends.buffers import Parameters, weight_pieces, write_array, write_pieces
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.plan import memory as placing
 from texelrt.plan.flat import Reported
@@ -62,7 +62,8 @@ class _Executable:
         words = {tensor: _poisoned(sizes[tensor]) for tensor in plan.inputs + plan.constants}
         for tensor, feed in zip(plan.inputs, feeds, strict=True):
             write_array(words[tensor].view(np.uint8), feed, feed.dtype)
-        write_weights([(words[tensor].view(np.uint8), tensor) for tensor in plan.constants])
+        for tensor in plan.constants:
+            write_pieces(words[tensor].view(np.uint8), weight_pieces(tensor))
         places = placing.arrange(sizes, self.alive_with, 2**31)
         blocks = list(map(_poisoned, placing.block_sizes(places.values())))
         words |= {t: blocks[p.block][p.offset // 4 :][: sizes[t] // 4] for t, p in places.items()}

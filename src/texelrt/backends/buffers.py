@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ _SHARED_COPY_BYTES = 2**21
 _MOST_COPIERS = min(4, os.cpu_count() or 1)
 # For an input whose size varies. A mask grows with each token, and a move needs a new recording.
 _LEAST_INPUT_BYTES = 2**15
+Piece = tuple[int, Array, DType]  # an offset in bytes, values, and the type to write them as
 
 
 def weight_key(tensor: Slot) -> Hashable:
@@ -89,23 +91,26 @@ def is_small(array: Array) -> bool:
     return array.nbytes < _SHARED_COPY_BYTES // 2 and types.bits(array.dtype) >= 8
 
 
-def write_weights(targets: Sequence[tuple[Array, Slot]]) -> None:
-    """Packs each constant into its bytes, in the layout that the planner chose."""
-    pieces = []
-    for into, tensor in targets:
-        assert tensor.array is not None
-        array, dtype = (
-            tensor.storage.arranged(tensor.array.transpose(tensor.order)),
-            tensor.storage.dtype,
-        )
-        if array.size <= _PIECE or types.bits(dtype) < 8:
-            pieces.append((into, array, dtype))
-            continue
-        row, step = array[0].size * dtype.itemsize, max(1, _PIECE // array[0].size)
-        pieces += [
-            (into[at * row :], array[at : at + step], dtype) for at in range(0, len(array), step)
-        ]
-    workers.share(lambda piece: write_array(*piece), pieces, min(8, os.cpu_count() or 1))
+def weight_pieces(tensor: Slot, offset: int = 0) -> list[Piece]:
+    """A constant in the layout that the planner chose. Each piece starts at a whole word."""
+    assert tensor.array is not None
+    storage = tensor.storage
+    array, dtype = storage.arranged(tensor.array.transpose(tensor.order)), storage.dtype
+    if array.size <= _PIECE or types.bits(dtype) < 8:
+        return [(offset, array, dtype)]
+    row = array[0].size * dtype.itemsize
+    least = 4 // math.gcd(row, 4)
+    step = max(1, _PIECE // array[0].size // least) * least
+    return [(offset + at * row, array[at : at + step], dtype) for at in range(0, len(array), step)]
+
+
+def write_pieces(
+    into: Array, pieces: Sequence[Piece], meanwhile: Callable[[], None] | None = None
+) -> None:
+    def write(piece: Piece) -> None:
+        write_array(into[piece[0] :], *piece[1:])
+
+    workers.share(write, pieces, min(8, os.cpu_count() or 1), meanwhile)
 
 
 class Numbers(NamedTuple):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from texelrt.backends.memory import Buffer, Weights
+from texelrt.backends.memory import Buffer
 from texelrt.backends.shaders import Compiled, ShaderStore
+from texelrt.backends.weights import Weights
 from texelrt.plan.flat import FlatPlan, Slot
 
 

@@ -1,24 +1,21 @@
-"""A session's memory: weights, the arenas that its plans share, and arrays left on the device."""
+"""A session's memory: the arenas that its plans share, and arrays left on the device."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from texelrt.backends import forks, workers
-from texelrt.backends.buffers import weight_bytes, weight_key, write_weights
+from texelrt.backends import forks
 from texelrt.backends.faults import explained
-from texelrt.errors import DeviceError, UnsupportedError
-from texelrt.plan.flat import FlatPlan, Slot
+from texelrt.errors import DeviceError
 from texelrt.plan.memory import Place, aligned, block_sizes, grown, side_by_side
 from texelrt.primitives.types import Array, DType
 
 _SPARE_BYTES = 2**25
-_WEIGHT_BLOCK = 2**26  # also about what is staged at once
 
 
 class Allocation(Protocol):
@@ -81,76 +78,6 @@ def reserve_all(wanted: Mapping[Arena[Buffer], Iterable[Place]]) -> None:
         total = sum(map(sum, sizes.values()))
         need = f"this run needs {total:,} bytes beside the weights; try smaller inputs"
         raise explained(error, need) from None
-
-
-class Weights(Generic[Buffer]):
-    """Constants are packed and uploaded once, however many plans use them."""
-
-    def __init__(
-        self,
-        allocate: Callable[[int, Literal["device", "staging"]], Buffer],
-        copy: Callable[[Sequence[tuple[Buffer, int, Buffer, int, int]]], None],
-        binding_bytes: int,
-    ) -> None:
-        self._allocate, self._copy, self._binding_bytes = allocate, copy, binding_bytes
-        self._blocks: list[Buffer] = []
-        self._ranges: dict[Hashable, tuple[tuple[Buffer, int, int], Array | None]] = {}
-
-    def upload(self, tensors: Sequence[Slot]) -> None:
-        """Uploads those that are new. What is done stays done, if an exception ends it early."""
-        new = {key: t for t in tensors if (key := weight_key(t)) not in self._ranges}
-        held = len(self._blocks)
-        try:
-            if new:
-                self._upload(new)
-        except DeviceError as error:
-            self._ranges = {key: kept for key, kept in self._ranges.items() if key not in new}
-            while len(self._blocks) > held:
-                self._blocks.pop().free()
-            total = sum(weight_bytes(tensor) for tensor in new.values())
-            raise explained(error, f"the weights need {total:,} bytes") from None
-        finally:
-            self._drop_unused()
-
-    def places(self, tensors: Sequence[Slot]) -> dict[Slot, tuple[Buffer, int, int]]:
-        return {tensor: self._ranges[weight_key(tensor)][0] for tensor in tensors}
-
-    def _upload(self, new: dict[Hashable, Slot]) -> None:
-        sizes = list(map(weight_bytes, new.values()))
-        if max(sizes) > (limit := self._binding_bytes):
-            raise UnsupportedError(
-                f"a weight needs {max(sizes):,} bytes; the device binds at most {limit:,}"
-            )
-        places = dict(zip(new, side_by_side(sizes, _WEIGHT_BLOCK), strict=True))
-        totals = block_sizes(places.values())
-        self._blocks.append(staging := self._allocate(max(totals), "staging"))
-        for at, total in enumerate(totals):
-            self._blocks.append(block := self._allocate(total, "device"))
-            mine = {key: place for key, place in places.items() if place.block == at}
-            write_weights([(staging.bytes[p.offset :], new[key]) for key, p in mine.items()])
-            self._copy([(staging, 0, block, 0, total)])
-            self._ranges |= {
-                key: ((block, p.offset, p.size), new[key].array) for key, p in mine.items()
-            }
-
-    def trim(self, plans: Iterable[FlatPlan]) -> None:
-        """A block goes when none of these plans has a constant in it."""
-        used = {self._ranges[weight_key(t)][0][0] for plan in plans for t in plan.constants}
-        self._ranges = {key: kept for key, kept in self._ranges.items() if kept[0][0] in used}
-        self._drop_unused()
-
-    def _drop_unused(self) -> None:
-        """Frees the staging buffer, and any block that was never filled."""
-        workers.settle()
-        used = {block for (block, _, _), _ in self._ranges.values()}
-        for block in set(self._blocks) - used:
-            self._blocks.remove(block)
-            block.free()
-
-    def free(self) -> None:
-        self._ranges.clear()
-        while self._blocks:
-            self._blocks.pop().free()
 
 
 class Pool(Generic[Buffer]):

@@ -74,7 +74,8 @@ class ComputeTarget:
         dtype = types.FLOAT16 if half else tensor.dtype
         tensor.storage = Linear(dtype)
         # Whatever reads it, so that all of a session's plans share one copy.
-        if self.capabilities.quads and tensor.array is not None and dtype == types.FLOAT16:
+        pairs = self.capabilities.quads and self.capabilities.pairs_lines
+        if pairs and tensor.array is not None and dtype == types.FLOAT16:
             if Paired.suits(tensor.array.transpose(tensor.order).shape):
                 tensor.storage = Paired(dtype)
 

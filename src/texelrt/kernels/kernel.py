@@ -108,6 +108,7 @@ class Capabilities:
     half_sums: bool = False  # whether it may also have sums in f16
     exact_sums: bool = True  # whether its sums of whole numbers are right up to 2**24
     quads: Quads | None = None  # if we know which invocation holds which values of a matrix
+    pairs_lines: bool = True  # whether constants may then be stored as `Paired`
     half_storage: bool = True
     rounds_halves: bool = False  # whether a float too large for a half is sure to become infinite
     # About how many workgroups keep the device busy.

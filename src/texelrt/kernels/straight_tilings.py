@@ -121,7 +121,7 @@ def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
             left * work.has_window,
             left * across,
             right,
-            right * (down > 1),
+            left * (depth > 64 * parts),
             steps * subgroups,
             area,
             area * (columns // across % 32 > 0),
@@ -130,18 +130,18 @@ def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
             area * work.has_residual,
         ]
     )
-    start, step, strip, strip_with_residual = _WAITS
-    alone = start + steps * step + np.dot(_ALONE, amounts) / subgroups
-    alone += (parts > 1) * rows / (16 * down) * (strip + work.has_residual * strip_with_residual)
-    # A core's four schedulers each take whole subgroups.
+    # A core has four schedulers, and each takes whole subgroups.
+    start, step, strip = _WAITS
+    alone = start + steps * step + np.dot(_ALONE, amounts) / np.minimum(subgroups, 4)
+    alone += (parts > 1) * rows / (16 * down) * strip
     busy = np.ceil(groups * subgroups / 4) * 4 / subgroups * np.dot(_BUSY, amounts)
     return np.asarray(np.hypot(busy, np.ceil(groups / resident) * alone))
 
 
-# Nanoseconds. They are for a thousand products; a vector of the left operand, and more if its line
-# is short, or has a border test; reading it again; a vector of the right one, and decoding it; a
-# subgroup's step; a result, and more for a narrow store; a partial sum; an epilogue's node; and
-# a residual.
-_BUSY = (0.35, 0.15, 0.05, 0.03, 0.03, 0.1, 0.2, 5, 0.02, 0.01, 0.03, 0.004, 0.02)
-_ALONE = (1.2, 0.3, 0.02, 0.1, 0.05, 0.2, 0.6, 5, 0.05, 0.02, 0.1, 0.015, 0.05)
-_WAITS = (1500, 200, 150, 400)
+# Fitted to about 1,500 timed tilings of 38 products on an H100. They are for a thousand products; a
+# vector of the left operand, and more if its line is short, or has a border test; reading it again;
+# a vector of the right operand; more for a left one in a deep tile; a subgroup's step; a result,
+# and more for a narrow store; a partial sum; an epilogue's node; and a residual.
+_BUSY = (0.28, 0.018, 0.042, 0.044, 0.042, 0.12, 0.11, 6.0, 0.13, 0.03, 0.066, 0.00094, 0.12)
+_ALONE = (0.04, 0.9, 0.59, 0.41, 0.0018, 0.091, 0.026, 1.4, 0.0089, 0.014, 0.021, 0.00042, 0.082)
+_WAITS = (2400, 100, 220)

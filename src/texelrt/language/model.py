@@ -1,4 +1,4 @@
-"""`texelrt.LanguageModel`"""
+"""`texelrt.LanguageModel`. The compiler is imported only while the driver starts."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from texelrt import backends
 from texelrt.backends.base import Device, Stats
 from texelrt.errors import InputError, ModelError, OptionError
 from texelrt.flags import suggest
-from texelrt.language import sources, text
-from texelrt.language.decoder import Decoder
-from texelrt.language.sampling import Sampler, check_option
+from texelrt.language import text
+from texelrt.language.options import check_option
 from texelrt.language.template import Template, checked_text
 from texelrt.language.tokenizer import Tokenizer
 from texelrt.primitives.types import Array
+
+if TYPE_CHECKING:
+    from texelrt.language.sampling import Sampler
 
 Stops = str | int | Iterable[str | int] | None
 _OPTIONS = (
@@ -65,7 +68,11 @@ class LanguageModel:
     ) -> None:
         if context is not None:
             check_option("context", context, 1, 2**24, whole=True)
-        checkpoint = sources.read(source)
+        with backends.starting(options.get("backend", "auto"), options.get("device")):
+            from texelrt.language import sources
+            from texelrt.language.decoder import Decoder
+
+            checkpoint = sources.read(source)
         self._decoder = decoder = Decoder(checkpoint, context and int(context), **options)
         self._tokenizer, self._lock = checkpoint.tokenizer(), threading.Lock()
         self.context, self.vocabulary = decoder.config.context, decoder.vocabulary
@@ -173,6 +180,8 @@ class LanguageModel:
             raise InputError("the prompt has no tokens")
         if max_tokens is not None:
             check_option("max_tokens", max_tokens, 0, whole=True)
+        from texelrt.language.sampling import Sampler
+
         sampler = Sampler(temperature, top_k, top_p, min_p, repeat_penalty, seed)
         texts, ends = _stops(stop)
         if self._tokenizer is None and not texts:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 import texelrt.numpy as xp
 from texelrt import functional as F
-from texelrt.errors import OptionError
+from texelrt.language.options import check_option
 from texelrt.tensors.tensor import Tensor
 
 RECENT = 64  # tokens that the penalty looks back on
@@ -52,17 +51,6 @@ class Sampler:
             return 1, None, None
         draw = self._random.random(dtype=np.float32)
         return self._sorted, np.array([*self._numbers, draw], np.float32), recent
-
-
-def check_option(
-    name: str, value: Any, low: float, high: float = 1e30, whole: bool = False
-) -> None:
-    kind = numbers.Integral if whole else numbers.Real
-    if not isinstance(value, kind) or not low <= float(value) <= high:
-        limits = f"from {low} to {high}" if high < 1e30 else f"of at least {low}"
-        raise OptionError(
-            f"{name} is {'an integer' if whole else 'a number'} {limits}, not {value!r}"
-        )
 
 
 def choose(logits: Tensor, count: int, given: Any, recent: Tensor | None) -> Tensor:

@@ -37,6 +37,11 @@ def _pasts(nodes: Sequence[Node], outputs: frozenset[str]) -> dict[str, int]:
     }
 
 
+def has_cache(graph: Graph) -> bool:
+    pasts = _pasts(graph.nodes, frozenset(port.name for port in graph.outputs))
+    return any(port.name in pasts for port in graph.inputs)
+
+
 def _for_a_step(pattern: Pattern, shape: tuple[int, ...], grows: int | None) -> Pattern:
     """A batch or a length of 1 is fixed, and so are a past's heads and channels."""
     if grows is None:

@@ -6,6 +6,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from texelrt.host.nodes import Host
 from texelrt.runtime import self_check
 from texelrt.runtime.context import Context
 from texelrt.runtime.forward import forward, may_forward
+from texelrt.runtime.outline import has_cache
 from texelrt.runtime.program import Program, Watch
 from texelrt.runtime.release import without_weights
 from texelrt.runtime.saved import SavedPlans
@@ -42,6 +44,7 @@ class Runner:
         options: Options,
         strict: bool,
         saved: SavedPlans | None = None,
+        has_state: bool = False,
     ) -> None:
         self._saved = saved
         self.graph, self.device, self._listing = graph, device, options.listing
@@ -50,6 +53,9 @@ class Runner:
         check_support(graph, self.context, device.backend != "host")
         if device.backend != "host":
             self.context.engine = self_check.open_engine(device, options)
+            if has_state or has_cache(graph):  # a decoder's vectors read pairs a twentieth slower
+                target = self.context.engine.target
+                target.capabilities = replace(target.capabilities, pairs_lines=False)
             load_winners(self.context, device)
             self.context.appends = options.flags.shape_uniforms
         self._tiny = may_forward(graph, self.context)

@@ -325,7 +325,15 @@ class Jitted:
         if self._runner:
             self._runner.replace_graph(graph, saved)
         else:
-            self._runner = Runner(graph, opsets, place.device, options, place.strict, saved)
+            self._runner = Runner(
+                graph,
+                opsets,
+                place.device,
+                options,
+                place.strict,
+                saved,
+                bool(variant.states.ports),
+            )
         variants: dict[Hashable, list[Variant]] = {}
         for key, each in reversed(kept):
             variants.setdefault(key, []).append(each)

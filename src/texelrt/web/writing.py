@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from texelrt.backends.buffers import weight_bytes, weight_key, write_weights
+from texelrt.backends.buffers import weight_bytes, weight_key, weight_pieces, write_pieces
 from texelrt.backends.gl import packing
 from texelrt.kernels.texels import Texels
 from texelrt.plan.flat import Launch, Slot
@@ -84,7 +84,7 @@ def _packed(slot: Slot) -> Array:
     if isinstance(slot.storage, Texels):
         return packing.pack(slot.array, slot.storage)
     data = np.zeros(weight_bytes(slot), np.uint8)
-    write_weights([(data, slot)])
+    write_pieces(data, weight_pieces(slot))
     return data.reshape(-1, _ALIGNMENT)
 
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from texelrt.backends.arrays import BufferArrays
 from texelrt.backends.base import Arrays, Executable, Options
 from texelrt.backends.loading import compile_and_upload
-from texelrt.backends.memory import Arena, Pool, Weights
+from texelrt.backends.memory import Arena, Pool
 from texelrt.backends.placing import Arenas
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.vulkan.gpu import Buffer, Gpu, Purpose, Queue
@@ -19,6 +19,7 @@ from texelrt.backends.vulkan.images import ImageMemory
 from texelrt.backends.vulkan.layouts import quads_of
 from texelrt.backends.vulkan.pipelines import Compiler, Pipeline
 from texelrt.backends.vulkan.replay import Replay, Resources
+from texelrt.backends.weights import Weights
 from texelrt.kernels import quads
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.images import PACKED_DIMS

@@ -8,11 +8,11 @@ from weakref import WeakSet
 from texelrt.backends.arrays import BufferArrays
 from texelrt.backends.base import Arrays, Executable, Options
 from texelrt.backends.loading import compile_and_upload
-from texelrt.backends.memory import Weights
 from texelrt.backends.shaders import ShaderStore
 from texelrt.backends.webgpu.gpu import Gpu
 from texelrt.backends.webgpu.passes import Passes, Resources
 from texelrt.backends.webgpu.pipelines import compile_pipeline
+from texelrt.backends.weights import Weights
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.kernel import Target
 from texelrt.plan.flat import FlatPlan

@@ -173,7 +173,7 @@ def _time(
     queries: int,
     keys: int,
 ) -> float:
-    """Only the ranking has a meaning. The weights are fitted to 118 times on an H100."""
+    """Only the ranking has a meaning. The weights are fitted to times on an H100."""
     split, threads, step = blocking.split, units.threads(blocking.split), blocking.step
     channels = _rounded_up(head.channels, step or units.shape[2])
     rows, columns, outputs = blocking.queries, blocking.keys, blocking.outputs
@@ -188,7 +188,7 @@ def _time(
     reread = columns * (channels + outputs) * split.rows
     reread += rows * split.columns * (columns + channels * bool(step or not units.subgroup))
     barriers = 2 * (channels + columns) / step if step else 2
-    costs = _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
+    costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
     work = rows * columns * (channels + outputs), rows * columns, loaded, reread, barriers * threads
     busy = sum(cost * amount for cost, amount in zip(costs, work, strict=False))
     waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
@@ -199,4 +199,5 @@ def _time(
 # For a multiply-add, a score, a value loaded, a value reread, each invocation at a barrier, the
 # wait there, and two for working alone.
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57)
+_QUAD_COSTS = (0.0014, 0.044, 0.022, 0.00049, 0.46, 360, 57, 0.26)
 _REGISTER_COSTS = (0.0013, 0.024, 0.18, 0.019, 0.1, 460, 200, 1.6)
