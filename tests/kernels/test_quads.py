@@ -67,18 +67,18 @@ def convolution(rng):
     return parse(graph, window=w, last=last), {"x": x}, want
 
 
-def quantized(rng):
-    x, columns = floats(rng.choice(SIZES), rng.choice(SIZES)), rng.choice(SIZES)
-    codes = np.random.default_rng(0).integers(-128, 128, (columns, x.shape[1]), np.int8)
-    graph = f"""g (float[n, {x.shape[1]}] x) => (float[n, {columns}] y) {{
-        w = DequantizeLinear (codes, scale)  y = Gemm <transB = 1> (x, w)
+def gated(rng):
+    x, width = floats(rng.choice(SIZES), rng.choice(SIZES)), rng.choice(SIZES[1:])
+    gate, up = normal(2, x.shape[1], width)
+    graph = f"""g (float[n, {x.shape[1]}] x) => (float[n, {width}] y) {{
+        a = MatMul (x, gate)  b = MatMul (x, up)  s = Sigmoid (a)  t = Mul (a, s)  y = Mul (t, b)
     }}"""
-    want = x.astype(np.float64) @ codes.T / 64
-    return parse(graph, codes=codes, scale=np.float32(1 / 64)), {"x": x}, want
+    a, b = x.astype(np.float64) @ gate, x.astype(np.float64) @ up
+    return parse(graph, gate=gate, up=up), {"x": x}, a / (1 + np.exp(-a)) * b
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("case", [dense, convolution, quantized])
+@pytest.mark.parametrize("case", [dense, convolution, gated])
 def test_any_straight_tiling_gives_the_product(monkeypatch, case, seed):
     rng = random.Random(seed)
     (model, feeds, want), share = case(rng), rng.random()

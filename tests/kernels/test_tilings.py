@@ -87,7 +87,7 @@ def test_a_kernel_that_spills_gives_way_to_a_leaner_one_which_the_cache_keeps(tm
         return {asked[0]}
 
     def run():
-        session = lowered(model, {"registers": 160}, cache_dir=str(tmp_path))
+        session = lowered(model, {"registers": 160, "parallelism": 2}, cache_dir=str(tmp_path))
         session._context.engine.target.probe = Probe(spilling)
         return shaders_run(session, feeds)
 

@@ -57,6 +57,7 @@ class Facts:
     no_contraction: bool = True  # whether SPIR-V's decoration is the way to keep the order of sums
     subgroup_barriers: bool = True
     parallelism: int = 8
+    counts_cores: bool = False
     strength: int = 2
 
     def applied(self, limits: Capabilities) -> Capabilities:
@@ -69,6 +70,7 @@ class Facts:
             unrolls=self.unrolls,
             slow_casts=self.slow_casts,
             parallelism=self.parallelism,
+            counts_cores=self.counts_cores,
             strength=self.strength,
         )
 
@@ -160,13 +162,15 @@ def facts_of(report: Report) -> Facts:
         cores = os.cpu_count() or 1
         # lavapipe takes a subgroup's barrier for the workgroup's, and so falls out of step.
         roomy = replace(_nvidia(report, facts), subgroup_barriers=False)
-        return replace(roomy, subgroups=facts.subgroups, parallelism=cores, strength=cores)
+        return _with_cores(replace(roomy, subgroups=facts.subgroups), cores)
     if report.kind == "discrete":
         facts = replace(facts, parallelism=64, strength=12)
     # Metal gives no vendor.
     vendor = APPLE if report.name.startswith("Apple") else report.vendor
     if vendor in _VENDORS:
         facts = _VENDORS[vendor](report, facts)
-    if report.cores:
-        facts = replace(facts, parallelism=report.cores, strength=report.cores)
-    return facts
+    return _with_cores(facts, report.cores) if report.cores else facts
+
+
+def _with_cores(facts: Facts, cores: int) -> Facts:
+    return replace(facts, parallelism=cores, counts_cores=True, strength=cores)

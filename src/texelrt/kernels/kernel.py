@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
@@ -113,6 +115,7 @@ class Capabilities:
     rounds_halves: bool = False  # whether a float too large for a half is sure to become infinite
     # About how many workgroups keep the device busy.
     parallelism: int = 16
+    counts_cores: bool = True  # whether that is the number of its cores, and no guess
     strength: int = 2  # how many cores of a slow GPU it is sure to match; see `plan.work`
     # What an invocation may take before it spills, or leaves a core too few to run.
     registers: int = 64
@@ -122,6 +125,11 @@ class Capabilities:
     emulated: bool = False  # whether a CPU runs the shaders
     # A product of fewer multiplications gets a shader that is quick to compile, and no tiles.
     direct_work: int = 0
+
+    def rounds(self, workgroups: Any) -> Any:
+        """How many of these the busiest core gets. Tiles must not be fitted to a guess."""
+        share = workgroups / self.parallelism
+        return np.ceil(share) if self.counts_cores else np.maximum(1, share + 0.75)
 
     def shared_for(self, invocations: int) -> int:
         return min(self.shared_bytes, self.shared_per_invocation * invocations)

@@ -109,7 +109,7 @@ def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
     rows, columns, depth, down, across, parts, shared = table.T
     subgroups, steps, area = down * across * parts, np.ceil(work.depth / depth), rows * columns
     tiles = work.batch * np.ceil(work.rows / rows) * np.ceil(work.columns / columns)
-    groups = np.ceil(tiles / capabilities.parallelism)
+    groups = capabilities.rounds(tiles)
     by_registers = CORE_REGISTERS // (32 * subgroups * _registers(work, table))
     resident = np.maximum(1, np.minimum(capabilities.shared_bytes // shared, by_registers))
     left, right = steps * depth * rows / 8, steps * depth * columns * down / 8  # vectors

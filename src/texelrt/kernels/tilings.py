@@ -201,9 +201,7 @@ def _times(
 ) -> Array:
     rows, columns, depth, down, across, parts, threads, resident = table.T
     tiles_down, tiles_across, steps = np.ceil(sizes / table[:, :3]).T
-    groups = np.ceil(
-        hint(product.batch.extent) * tiles_down * tiles_across / capabilities.parallelism
-    )
+    groups = capabilities.rounds(hint(product.batch.extent) * tiles_down * tiles_across)
     epilogue = nodes([kernel.value])
     residual = has_residual(kernel)
     vectors, area = steps * (rows + columns) * depth / units.width, rows * columns

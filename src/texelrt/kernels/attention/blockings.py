@@ -177,18 +177,19 @@ def _time(
     split, threads, step = blocking.split, units.threads(blocking.split), blocking.step
     channels = _rounded_up(head.channels, step or units.shape[2])
     rows, columns, outputs = blocking.queries, blocking.keys, blocking.outputs
-    groups = batch * math.ceil(queries / rows) * math.ceil(head.outputs / outputs)
-    groups = math.ceil(groups / capabilities.parallelism)
+    tiles = batch * math.ceil(queries / rows) * math.ceil(head.outputs / outputs)
+    groups = float(capabilities.rounds(tiles))
+    costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
+    registers = _registers(head, units, blocking) * (1 if units.subgroup else costs[8])
     resident = min(
         groups,
         capabilities.shared_bytes // _shared_bytes(head, capabilities, units, blocking),
-        max(1, CORE_REGISTERS // (threads * _registers(head, units, blocking))),
+        max(1, CORE_REGISTERS // (threads * registers)),
     )
     loaded = columns * (channels + outputs) + bool(step) * rows * channels
     reread = columns * (channels + outputs) * split.rows
     reread += rows * split.columns * (columns + channels * bool(step or not units.subgroup))
     barriers = 2 * (channels + columns) / step if step else 2
-    costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
     work = rows * columns * (channels + outputs), rows * columns, loaded, reread, barriers * threads
     busy = sum(cost * amount for cost, amount in zip(costs, work, strict=False))
     waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
@@ -200,4 +201,4 @@ def _time(
 # wait there, and two for working alone.
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57)
 _QUAD_COSTS = (0.0014, 0.044, 0.022, 0.00049, 0.46, 360, 57, 0.26)
-_REGISTER_COSTS = (0.0013, 0.024, 0.18, 0.019, 0.1, 460, 200, 1.6)
+_REGISTER_COSTS = (0.0013, 0.024, 0.18, 0.019, 0.1, 460, 200, 1.6, 1.3)
