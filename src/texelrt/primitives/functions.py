@@ -283,21 +283,27 @@ def _reaches(x: Expr, size: float) -> Expr:
     return magnitude_bits(x) - bits <= _INFINITY - bits
 
 
-def erfc_of_magnitude(x: Expr) -> Expr:
-    """erfc(|x|) to within 1.5e-7: formula 7.1.26 of Abramowitz and Stegun."""
-    size = apply("min", absolute(x), 11.0)
-    t = 1 / fma(size, 0.3275911, 1.0)
-    series = polynomial(t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
-    return series * t * apply("exp", -(size * size))
+# log2(erfc(x)) / x, fitted for the least absolute error in erfc. It keeps falling until that is 0.
+_LOG_ERFC = (
+    -4.06104482e-05, 0.00041192348, -0.00139712577, -0.000899904291,
+    0.0283420309, -0.148513019, -0.918411374, -1.62790883,
+)  # fmt: skip
+
+
+def _erfc_of_magnitude(x: Expr, unit: float = 1.0, power: float = 0.0) -> Expr:
+    """`erfc(|x| * unit) * 2 ** power`, to within 1e-7, with no division."""
+    size = apply("min", absolute(x), 8.0 / unit)
+    scaled = [c * unit ** (len(_LOG_ERFC) - at) for at, c in enumerate(_LOG_ERFC)]
+    return apply("exp2", polynomial(size, [*scaled, power]))
 
 
 def erf(x: Expr) -> Expr:
     series = x * polynomial(x * x, [2 / math.sqrt(math.pi) / n for n in (10, -3, 1)])
-    return select(_reaches(x, 0.125), copy_sign(1 - erfc_of_magnitude(x), x), series)
+    return select(_reaches(x, 0.125), copy_sign(1 - _erfc_of_magnitude(x), x), series)
 
 
 def gelu(x: Expr) -> Expr:
-    tail = 0.5 * erfc_of_magnitude(x * math.sqrt(0.5))
+    tail = _erfc_of_magnitude(x, math.sqrt(0.5), -1.0)
     return x * select(x < 0, tail, 1 - tail)
 
 
