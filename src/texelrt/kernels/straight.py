@@ -23,7 +23,7 @@ from texelrt.sizes.index import Index
 from texelrt.sizes.size import ceil_div, same
 
 CHUNK = 32
-_SHORT_EPILOGUE = 12  # nodes
+SHORT_EPILOGUE = 12  # nodes
 
 
 class LeftLoader(Loader):
@@ -114,7 +114,7 @@ def write_out(
     """A few rows of units at a time, with one copy of the epilogue. Their loads wait together."""
     context, b, run = sums.context, sums.b, run_of(kernel, sums)
     down, across = len(sums.rows), len(sums.columns)
-    most = 8 if len(nodes([kernel.value])) <= _SHORT_EPILOGUE else 4  # units
+    most = 8 if len(nodes([kernel.value])) <= SHORT_EPILOGUE else 4  # units
     each = max(n for n in range(1, down + 1) if down % n == 0 and (n == 1 or n * across <= most))
     chosen = [[b.variable(sums.zero) for _ in range(across)] for _ in range(each)]
     first_column = corner[1] + sums.right * (16 * across) + sums.member * run

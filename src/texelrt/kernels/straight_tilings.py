@@ -10,7 +10,7 @@ import numpy as np
 
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.products import Product, Tiling
-from texelrt.kernels.straight import CHUNK
+from texelrt.kernels.straight import CHUNK, SHORT_EPILOGUE
 from texelrt.kernels.sums import Split, Units
 from texelrt.kernels.tiles import runs_along_depth
 from texelrt.kernels.tilings import CORE_REGISTERS, has_residual, size_class
@@ -22,7 +22,7 @@ _SPLITS = [
     Split(*map(int, text))
     for text in "121 141 181 221 241 411 421 112 122 142 222 114 124 144 118 128".split()  # noqa: SIM905
 ]
-_OTHER_REGISTERS = 24
+_OTHER_REGISTERS, _LONG_EPILOGUE_REGISTERS = 24, 90
 
 
 class Work(NamedTuple):
@@ -101,7 +101,9 @@ def _registers(work: Work, table: Array) -> Array:
     right = columns * depth * down / (8 * threads)
     arrives_early = (work.depth % depth > 0) | (not work.is_plain)
     sums = rows * columns * parts / threads
-    return np.asarray(sums + 6 * left + (4 + 4 * arrives_early) * right + _OTHER_REGISTERS)
+    in_loop = 6 * left + (4 + 4 * arrives_early) * right + _OTHER_REGISTERS
+    at_end = _LONG_EPILOGUE_REGISTERS * (work.epilogue > SHORT_EPILOGUE)
+    return np.asarray(sums + np.maximum(in_loop, at_end))
 
 
 def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
@@ -131,17 +133,19 @@ def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
         ]
     )
     # A core has four schedulers, and each takes whole subgroups.
-    start, step, strip = _WAITS
+    start, step, strip, for_left, for_right = _WAITS
     alone = start + steps * step + np.dot(_ALONE, amounts) / np.minimum(subgroups, 4)
     alone += (parts > 1) * rows / (16 * down) * strip
+    alone += (for_left * left + for_right * right) / subgroups
     busy = np.ceil(groups * subgroups / 4) * 4 / subgroups * np.dot(_BUSY, amounts)
     return np.asarray(np.hypot(busy, np.ceil(groups / resident) * alone))
 
 
-# Fitted to about 1,500 timed tilings of 38 products on an H100. They are for a thousand products; a
+# Fitted to about 3,800 tilings on an H100, timed inside whole models: a product that is repeated
+# alone finds its weights in the cache, and so waits too little. They are for a thousand products; a
 # vector of the left operand, and more if its line is short, or has a border test; reading it again;
 # a vector of the right operand; more for a left one in a deep tile; a subgroup's step; a result,
 # and more for a narrow store; a partial sum; an epilogue's node; and a residual.
-_BUSY = (0.28, 0.018, 0.042, 0.044, 0.042, 0.12, 0.11, 6.0, 0.13, 0.03, 0.066, 0.00094, 0.12)
-_ALONE = (0.04, 0.9, 0.59, 0.41, 0.0018, 0.091, 0.026, 1.4, 0.0089, 0.014, 0.021, 0.00042, 0.082)
-_WAITS = (2400, 100, 220)
+_BUSY = (0.05, 0.09, 0.028, 0.048, 0.017, 0.083, 0.22, 9.8, 0.052, 0.031, 0.041, 0.0011, 0.094)
+_ALONE = (0.098, 0.33, 0.52, 0.25, 0.0017, 0.058, 0.097, 1.5, 0.081, 0.081, 0.024, 0.03, 0.25)
+_WAITS = (760, 100, 210, 0.48, 0.41)
