@@ -4,9 +4,11 @@ import gguf
 import numpy as np
 import pytest
 from onnx.helper import make_node
-from support.gpu_tools import CONFIGS, floats, model_of, open_session, relative_error
+from support.gpu_tools import CONFIGS, floats, model_of, open_session, relative_error, shaders_run
+from support.profiles import DEVICES, simulated
 
 import texelrt
+from texelrt.kernels.compute import ComputeTarget
 from texelrt.ops.blocks import KINDS
 
 
@@ -42,6 +44,27 @@ def test_blocks_are_decoded_by_their_readers(at, name):
         assert session.stats.dispatches == 2 or config["backend"] == "gl"
     np.testing.assert_allclose(rows, weights[feeds["ids"]], 1e-6, 1e-5)
     assert relative_error(y, feeds["x"] @ weights.T) < 1e-5
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize(("at", "name"), list(enumerate(KINDS)))
+def test_vectors_and_tiles_share_a_blocks_scales(monkeypatch, at, name, rows):
+    def widest(target, kernel):
+        """The tiling in which an invocation decodes most."""
+        return max(
+            target.choices(kernel),
+            key=lambda x: x.columns * x.depth / (x.split.rows * x.split.columns * x.split.depth),
+        )
+
+    monkeypatch.setattr(ComputeTarget, "choose", widest)
+    data, weights = random_blocks(name, 70, 512)
+    nodes = [decoded(name), make_node("Gemm", ["x", "w"], ["y"], transB=1)]
+    feeds, device = {"x": floats(rows, 512)}, ("h100", "tgl", "navi31", "renoir")[at % 4]
+    precision, limit = ("f32", 1e-5) if at % 2 else ("f16", 2e-3)
+    model = model_of(nodes, feeds, constants={"data": data})
+    y, (key,) = shaders_run(simulated(model, DEVICES[device], precision=precision), feeds)
+    assert ("_vectors_" in key) == (rows == 1)
+    assert relative_error(y, feeds["x"] @ weights.T) < limit
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from operator import is_
+
 from texelrt.kernels.context import ShaderContext
 from texelrt.shader.ir import Value
 
 
-def shared_scale(weights: list[Value]) -> Value | None:
-    """The factor of them all, if each is a product with the same one."""
-    if all(x.op == "mul" and x.args[1] is weights[0].args[1] for x in weights):
-        return weights[0].args[1]
-    return None
+def shared_scaling(weights: list[Value]) -> tuple[Value, ...]:
+    """The scale, and the offset if any, that make them all from their codes. Or else nothing."""
+    first = weights[0]
+    alike = (x.op == first.op and all(map(is_, x.args[1:], first.args[1:])) for x in weights)
+    return first.args[1:] if first.op in ("mul", "fma") and all(alike) else ()
 
 
 def without_cast(context: ShaderContext, weight: Value) -> Value:

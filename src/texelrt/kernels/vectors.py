@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from texelrt.kernels.codes import shared_scale, without_cast
+from texelrt.kernels.codes import shared_scaling, without_cast
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane, lane_at
 from texelrt.kernels.kernel import Capabilities, Kernel
@@ -187,6 +188,7 @@ def choose(kernel: Kernel, sums: Dots, capabilities: Capabilities) -> Sweep:
     room = min(capabilities.shared_for(threads), 2**14) - 4 * (_AT_ONCE + 1) * threads
     sweeps = [Sweep(rows, run, runs, size, threads // size) for size in (4, 8, 16, 32, 64, 128)]
     fitting = [x for x in sweeps if 16 * x.tile.size * sums.count <= room]
+    fitting = [x for x in fitting if x.size * runs * run < 2 * sums.depth]  # or half would idle
     return min(fitting or sweeps[:1], key=lambda sweep: _time(sums, sweep, capabilities))
 
 
@@ -379,11 +381,12 @@ def _summed(team: Team, variables: list[list[Variable]]) -> list[list[Value]]:
 def _dots(
     context: ShaderContext, totals: list[Value], pairs: list[tuple[list[Value], list[Value]]]
 ) -> tuple[list[Value], list[Value]]:
-    """Adds values times weights to each total. A scale that neighbours share is applied once."""
+    """Adds values times weights to each total. A scale that neighbours share is applied once, and
+    their offset meets only the sum of the values, which the rows share."""
     b, totals, steps = context.b, list(totals), list[Value]()
     length = len(pairs[0][0])
     for start in range(0, length, 16):
-        scales = [shared_scale(weights[start : start + 16]) for _, weights in pairs]
+        scales = [shared_scaling(weights[start : start + 16]) for _, weights in pairs]
         sums = [b.const(0, "f32") if s else x for s, x in zip(scales, totals, strict=True)]
         for step, (at, (values, weights)) in itertools.product(
             range(start, min(start + 16, length)), enumerate(pairs)
@@ -391,7 +394,10 @@ def _dots(
             code = weights[step].args[0] if scales[at] else weights[step]
             sums[at] = b.apply("fma", values[step], without_cast(context, code), sums[at])
             steps.append(sums[at])
-        for at, scale in enumerate(scales):
-            totals[at] = b.apply("fma", sums[at], scale, totals[at]) if scale else sums[at]
+        for at, ((values, _), scaling) in enumerate(zip(pairs, scales, strict=True)):
+            totals[at] = b.apply("fma", sums[at], scaling[0], totals[at]) if scaling else sums[at]
+            for offset in scaling[1:]:
+                plain = reduce(operator.add, values[start : start + 16])
+                totals[at] = b.apply("fma", plain, offset, totals[at])
             steps.append(totals[at])
     return totals, steps
