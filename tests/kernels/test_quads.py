@@ -136,6 +136,23 @@ def test_every_kernel_reads_the_one_copy_of_a_paired_weight():
     assert isinstance(storage, Paired)
 
 
+def test_a_decoders_weights_are_not_paired():
+    weight, x = normal(96, 64).astype(np.float16), floats(1, 1, 1, 96).astype(np.float16)
+    model = parse(
+        """g (float16[1, 1, 1, 96] x, float16[1, 1, n, 64] keys, float16[1, 1, n, 64] values)
+            => (float16[1, 1, m, 64] new_keys, float16[1, 1, m, 64] new_values) {
+            y = MatMul (x, weight)
+            new_keys = Concat <axis = 2> (keys, y)  new_values = Concat <axis = 2> (values, y)
+        }""",
+        weight=weight,
+    )
+    feeds = {"x": x} | dict.fromkeys(["keys", "values"], np.zeros((1, 1, 3, 64), np.float16))
+    with simulated(model, DEVICES["h100"], precision="f16") as session:
+        plans, (got, _) = plans_of(session), session.run(None, feeds)
+    assert relative_error(got[:, :, 3:], x.astype(np.float64) @ weight) < 2e-3
+    assert plans[0].constants and not any(isinstance(x.storage, Paired) for x in plans[0].constants)
+
+
 def test_their_modules_are_valid():
     model, feeds, _ = dense(random.Random(0))
     with simulated(model, DEVICES["h100"], precision="f16") as session:

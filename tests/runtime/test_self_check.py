@@ -14,6 +14,7 @@ from texelrt import DeviceError, flags
 from texelrt.backends import choose_device, shaders
 from texelrt.backends.base import Device
 from texelrt.backends.faults import LostDevice
+from texelrt.backends.vulkan import engine
 from texelrt.kernels import sums
 from texelrt.runtime import self_check
 from texelrt.shader.builder import Builder
@@ -176,6 +177,7 @@ def test_integer_products_need_matrix_units_whose_sums_are_exact(monkeypatch, dr
 
     if drops_a_bit:
         monkeypatch.setattr(sums, "read_floats", coarse)
+        monkeypatch.setattr(engine, "quads_of", lambda *_: None)  # which would not read so
     a, b = np.random.default_rng(0).integers(240, 256, (2, 256, 256), np.uint8)
     model = parse("g (uint8[256, 256] a) => (int32[256, 256] y) { y = MatMulInteger (a, b) }", b=b)
     got, keys = shaders_run(open_session(model, precision="f16"), {"a": a})

@@ -4,6 +4,8 @@ It takes any capabilities. Every access must lie inside its own tensor, memory s
 two invocations may share a word of shared memory only across a barrier.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from texelrt.backends.buffers import Parameters, weight_pieces, write_array, write_pieces
@@ -41,7 +43,8 @@ class Simulator:
 def simulate(session, capabilities):
     context = session._context
     context.engine.close()
-    context.engine = Simulator(capabilities, context.options)
+    pairs = context.engine.target.capabilities.pairs_lines  # which depends on the model
+    context.engine = Simulator(replace(capabilities, pairs_lines=pairs), context.options)
     return session
 
 
