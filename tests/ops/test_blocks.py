@@ -48,7 +48,7 @@ def test_blocks_are_decoded_by_their_readers(at, name):
 
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize(("at", "name"), list(enumerate(KINDS)))
-def test_vectors_and_tiles_share_a_blocks_scales(monkeypatch, at, name, rows):
+def test_each_kind_in_vectors_and_in_tiles(monkeypatch, at, name, rows):
     def widest(target, kernel):
         """The tiling in which an invocation decodes most."""
         return max(

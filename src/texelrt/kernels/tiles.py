@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from texelrt.kernels import gates, halves
 from texelrt.kernels.codes import bound, without_cast
@@ -21,7 +19,6 @@ from texelrt.sizes.size import Dim, is_multiple, product
 
 # The row and the column where a run of results starts, and whether this invocation is to store it.
 Place = tuple[Index, Index, Value]
-_BLOCK = 32  # quantized weights that usually share a scale
 
 
 @dataclass(frozen=True)
@@ -95,11 +92,6 @@ def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
     return bool(depth.variables) and is_contiguous(load, depth.variables[-1])
 
 
-def is_quantized(operand: Expr) -> bool:
-    load = largest_load([operand])
-    return load is not None and load.data.type != "f32"
-
-
 def pack(context: ShaderContext, values: Sequence[Value]) -> Value:
     """Eight values as halves, or four as floats, in one vector."""
     b = context.b
@@ -129,25 +121,8 @@ class Loader:
         self.count = tile.lines * tile.vectors_in_line
         me, threads = context.thread(), context.b.workgroup
         self.shares = [me + first for first in range(0, self.count, threads)]
-        run = math.gcd(len(self.shares), tile.vectors_in_line, _BLOCK // tile.width)
-        in_runs = tile.along_depth and tile.lines % 8 == 0 == self.count % threads and run > 1
-        if in_runs and is_quantized(expr):
-            starts = map(partial(self._start, run), self.shares[: len(self.shares) // run])
-            self.corners = [(x, y + at * tile.width) for x, y in starts for at in range(run)]
-        else:
-            self.corners = list(map(self._corner, self.shares))
+        self.corners = list(map(self._corner, self.shares))
         self._places: dict[tuple[Axis, bool, Index], list[tuple[Lane, Value]]] = {}
-
-    def _start(self, run: int, share: Index) -> tuple[Index, Index]:
-        """Of a run of vectors, whose weights share a scale that is then decoded once.
-
-        Eight invocations store together, so they take eight neighbouring lines of the tile.
-        """
-        tile, each = self.tile, self.tile.vectors_in_line // run
-        line = share // (8 * each) * 8 + share % 8
-        if tile.dealt:
-            line = line % (tile.rows // 4) * 4 + line // (tile.rows // 4)
-        return line, share // 8 % each * (run * tile.width)
 
     def _corner(self, share: Index) -> tuple[Index, Index]:
         share, each = self.context.clamped(share, self.count), self.tile.vectors_in_line

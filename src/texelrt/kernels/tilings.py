@@ -12,9 +12,9 @@ import numpy as np
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.products import Product, Tiling
 from texelrt.kernels.sums import Split, Units
-from texelrt.kernels.tiles import is_quantized
+from texelrt.primitives.expr import Expr
 from texelrt.primitives.types import Array
-from texelrt.primitives.walk import nodes
+from texelrt.primitives.walk import largest_load, nodes
 from texelrt.sizes.size import Dim, hint, roughly
 
 # A size that changes from run to run gets one tiling for each of these ranges.
@@ -186,6 +186,11 @@ def has_residual(kernel: Kernel) -> bool:
     return any(x.op == "load" and x.free >= set(kernel.variables) for x in nodes([kernel.value]))
 
 
+def _is_quantized(operand: Expr) -> bool:
+    load = largest_load([operand])
+    return load is not None and load.data.type != "f32"
+
+
 def _times(
     kernel: Kernel,
     product: Product,
@@ -200,7 +205,7 @@ def _times(
     epilogue = nodes([kernel.value])
     residual = has_residual(kernel)
     vectors, area = steps * (rows + columns) * depth / units.width, rows * columns
-    decoded = rows * is_quantized(product.a) + columns * is_quantized(product.b)
+    decoded = rows * _is_quantized(product.a) + columns * _is_quantized(product.b)
     work = np.array(
         [
             steps * area * depth / 1000,

@@ -180,7 +180,7 @@ def _time(
     tiles = batch * math.ceil(queries / rows) * math.ceil(head.outputs / outputs)
     groups = float(capabilities.rounds(tiles))
     costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
-    registers = _registers(head, units, blocking) * (1 if units.subgroup else costs[8])
+    registers = _registers(head, units, blocking) * (1 if units.subgroup else _ROOMY)
     resident = min(
         groups,
         capabilities.shared_bytes // _shared_bytes(head, capabilities, units, blocking),
@@ -201,4 +201,5 @@ def _time(
 # wait there, and two for working alone.
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57)
 _QUAD_COSTS = (0.0014, 0.044, 0.022, 0.00049, 0.46, 360, 57, 0.26)
-_REGISTER_COSTS = (0.0013, 0.024, 0.18, 0.019, 0.1, 460, 200, 1.6, 1.3)
+_REGISTER_COSTS = (0.0013, 0.024, 0.18, 0.019, 0.1, 460, 200, 1.6)
+_ROOMY = 1.3  # a compiler that is short of no registers takes more than a kernel needs
