@@ -347,7 +347,7 @@ class _Team:
         ]
         variables = [variable for some in self.totals for variable in some]
         before = [variable.get() for variable in variables]
-        after, steps = _dots(context, before, list(itertools.product(values, weights)))
+        after, steps = _dots(context, before, values, weights)
         real = context.below(first + line, sums.depth // run)
         mark = self.b.mark()
         for variable, new, old in zip(variables, after, before, strict=True):
@@ -379,14 +379,17 @@ def _summed(team: Team, variables: list[list[Variable]]) -> list[list[Value]]:
 
 
 def _dots(
-    context: ShaderContext, totals: list[Value], pairs: list[tuple[list[Value], list[Value]]]
+    context: ShaderContext, totals: list[Value], vectors: list[list[Value]], rows: list[list[Value]]
 ) -> tuple[list[Value], list[Value]]:
-    """Adds values times weights to each total. A scale that neighbours share is applied once, and
-    their offset meets only the sum of the values, which the rows share."""
+    """Adds values times weights to each total. A scale that neighbours share is applied once.
+
+    So is an offset, to the sum of the values, where fewer vectors than rows need such a sum.
+    """
     b, totals, steps = context.b, list(totals), list[Value]()
-    length = len(pairs[0][0])
+    pairs, length = list(itertools.product(vectors, rows)), len(rows[0])
     for start in range(0, length, 16):
         scales = [shared_scaling(weights[start : start + 16]) for _, weights in pairs]
+        scales = [x if len(x) < 2 or len(vectors) < len(rows) else () for x in scales]
         sums = [b.const(0, "f32") if s else x for s, x in zip(scales, totals, strict=True)]
         for step, (at, (values, weights)) in itertools.product(
             range(start, min(start + 16, length)), enumerate(pairs)
