@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -169,12 +170,17 @@ def test_a_sound_device_passes_with_every_path_in_use(monkeypatch, capsys):
 def test_integer_products_need_matrix_units_whose_sums_are_exact(monkeypatch, drops_a_bit):
     if "cooperative_matrix" not in choose_device("vulkan", None).features:
         pytest.skip("this device has no matrix units")
-    read = sums.read_floats
+    read, target = sums.read_floats, engine._target
 
     def coarse(context, *place):
         mask = 0xFFFFFFFE if context.b.subgroup else 0xFFFFFFFF
         return [(x.bitcast("u32") & mask).bitcast("f32") for x in read(context, *place)]
 
+    def wide(capabilities, *rest):
+        """Such a device would share a small product's sums out, in parts too short to err."""
+        return target(replace(capabilities, emulated=False, parallelism=132), *rest)
+
+    monkeypatch.setattr(engine, "_target", wide)
     if drops_a_bit:
         monkeypatch.setattr(sums, "read_floats", coarse)
         monkeypatch.setattr(engine, "quads_of", lambda *_: None)  # which would not read so

@@ -41,6 +41,7 @@ class ComputeTarget:
         self.literal_sizes = literal_sizes
         self.winners: dict[str, str] = {}  # what tuning chose, by `tuning_key`
         self.trial: int | None = None  # while tuning: which of its choices every kernel takes
+        self.splits_sums = True  # whether a tile's workers may each take a part of the depth
         self.probe: Probe | None = None  # where the driver reports spills
 
     def with_registers(self, count: int) -> ComputeTarget:
@@ -103,7 +104,8 @@ class ComputeTarget:
             return self._for_attention(kernel.core)
         product = Product(kernel.core, kernel.variables)
         ranking = straight_tilings if straight_tilings.suits(product, units) else tilings
-        return [*ranking.candidates(kernel, product, self.capabilities, units)]
+        found = ranking.candidates(kernel, product, self.capabilities, units)
+        return [x for x in found if self.splits_sums or x.split.depth == 1]
 
     def choose(self, kernel: Kernel) -> Choice:
         choices = self.choices(kernel)

@@ -18,6 +18,7 @@ from texelrt.errors import DeviceError
 from texelrt.flags import FEATURES, Flags
 from texelrt.graph.model import Graph, Node, Port
 from texelrt.host.nodes import Host
+from texelrt.kernels.compute import ComputeTarget
 from texelrt.plan.status import Overflow
 from texelrt.primitives.types import Array
 from texelrt.runtime.context import Context
@@ -134,7 +135,8 @@ def _problem(device: Device, off: frozenset[str]) -> str | None:
 
 
 def _sums_are_exact(device: Device) -> bool:
-    return _failure(device, frozenset(), *_integer_case()) is None
+    """A large product's sums stay whole in the matrices, so those of this small one must too."""
+    return _failure(device, frozenset(), *_integer_case(), splits_sums=False) is None
 
 
 def _failure(
@@ -143,6 +145,7 @@ def _failure(
     graph: Graph,
     feeds: dict[str, Array],
     answers: dict[str, Array],
+    splits_sums: bool = True,
 ) -> str | None:
     """Other errors, such as a lack of memory, say nothing of the driver, and are raised."""
     options = Options(Flags(cache_dir="", disable=off), half=True)
@@ -151,6 +154,8 @@ def _failure(
             closing(backends.backend_module(device.backend).open_engine(device, options)) as engine,
             closing(Program(_Context(engine, options), graph, feeds, list(answers))) as program,
         ):
+            if isinstance(engine.target, ComputeTarget):
+                engine.target.splits_sums = splits_sums
             results = program.run(dict(feeds), answers)
     except LostDevice:
         return "the device was lost"
