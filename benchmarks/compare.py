@@ -76,8 +76,8 @@ def best_settings(results: Sequence[Result]) -> dict[tuple[str, str, str], Resul
     return best
 
 
-def _rank(result: Result) -> tuple[bool, float]:
-    return (False, result.ms or 0) if result.right else (True, result.error)
+def _rank(result: Result) -> tuple[float, float]:
+    return 0 if result.right else result.error, result.ms or 0
 
 
 def _task(

@@ -33,6 +33,8 @@ def test_the_fastest_right_setting_counts():
         for ms, error in [(1.0, 0.5), (3.0, 1e-6), (2.0, 1e-5), (None, np.inf)]
     ]
     assert best_settings(results)["ncnn", "w", "f32"].ms == 2.0
+    equally_wrong = [Result("ncnn", "w", "f32", {}, ms=ms, error=0.02) for ms in (5.0, 3.0, 4.0)]
+    assert best_settings(equally_wrong)["ncnn", "w", "f32"].ms == 3.0
 
 
 def test_a_wrong_answer_is_marked_and_earns_no_ratio():
