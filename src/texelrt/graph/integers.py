@@ -9,17 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
+from texelrt.graph.merging import Product, merge
 from texelrt.graph.model import Graph, Node
-from texelrt.graph.values import MAX_MERGED_BYTES, Values
+from texelrt.graph.values import Values
 
 
 @dataclass
-class _Product:
+class _Product(Product):
     """`nodes` compute `float(codes @ (weight - zero)) * (input_scale * scale) + bias`."""
 
-    nodes: list[Node]
     input_scale: str
-    weight: NDArray[Any]
     zero: NDArray[Any]
     scale: NDArray[Any]
     bias: NDArray[Any]
@@ -68,9 +67,9 @@ class _Finder:
             return None
         nodes, added = [node, cast[0], scaled[0]], self._next(scaled[0], "Add")
         if added and (bias := self._columns(added[1], count, np.float32)) is not None:
-            return _Product([*nodes, added[0]], input_scale, weight, given, scale, bias)
+            return _Product([*nodes, added[0]], weight, input_scale, given, scale, bias)
         # Adding -0.0 changes no value, not even a zero's sign.
-        return _Product(nodes, input_scale, weight, given, scale, np.full(count, -0.0, np.float32))
+        return _Product(nodes, weight, input_scale, given, scale, np.full(count, -0.0, np.float32))
 
 
 def merge_integer_products(graph: Graph) -> None:
@@ -83,17 +82,11 @@ def merge_integer_products(graph: Graph) -> None:
         codes, _, zero = (*product.nodes[0].inputs, "")[:3]
         key = codes, zero, product.weight.shape[0], product.weight.dtype
         groups.setdefault(key, []).append(product)
-    replacements: dict[Node, list[Node]] = {}
-    for group in groups.values():
-        if len(group) > 1 and sum(p.weight.nbytes for p in group) <= MAX_MERGED_BYTES:
-            replacements.update((node, []) for product in group for node in product.nodes)
-            replacements[group[0].nodes[0]] = _merged(group, values)
-    graph.nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
+    merge(graph, values, groups.values(), _merged)
 
 
-def _merged(group: list[_Product], values: Values) -> list[Node]:
+def _merged(group: list[_Product], values: Values, stem: str) -> list[Node]:
     first = group[0].nodes[0]
-    stem = f"{first.outputs[0]}/merged"
     nodes: list[Node] = []
 
     def joined(role: str) -> str:
@@ -107,9 +100,7 @@ def _merged(group: list[_Product], values: Values) -> list[Node]:
 
     codes, _, zero = (*first.inputs, "")[:3]
     sums = step("MatMulInteger", codes, joined("weight"), zero, joined("zero"))
-    nodes[0].name = " + ".join(p.nodes[0].name or p.nodes[0].outputs[0] for p in group)
     floats = step("Cast", sums, to=TensorProto.FLOAT)
     scaled = step("Mul", floats, step("Mul", group[0].input_scale, joined("scale")))
-    whole = step("Add", scaled, joined("bias"))
-    outputs = {product.nodes[-1].outputs[0]: product.weight.shape[1] for product in group}
-    return [*nodes, values.split(whole, outputs, stem, first.opset)]
+    step("Add", scaled, joined("bias"))
+    return nodes

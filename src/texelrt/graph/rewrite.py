@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from texelrt.graph.integers import merge_integer_products
+from texelrt.graph.merging import Product, merge
 from texelrt.graph.model import Graph, Node
 from texelrt.graph.order import captured_names, needed_nodes, reads
-from texelrt.graph.values import MAX_MERGED_BYTES, Values
+from texelrt.graph.values import Values
 
 
 def rewrite(graph: Graph) -> Graph:
@@ -128,11 +129,9 @@ def _fold(node: Node, norm: Node, values: Values) -> bool:
 
 
 @dataclass
-class _Product:
+class _Product(Product):
     """`nodes` compute their first input times `weight`, plus `bias`."""
 
-    nodes: list[Node]
-    weight: NDArray[Any]
     bias: NDArray[Any] | None
 
 
@@ -144,12 +143,7 @@ def _merge_products(graph: Graph) -> None:
         if _is(node, "MatMul", "Gemm") and (product := _product(node, values, adds)):
             key = (node.inputs[0], product.weight.shape[0], product.weight.dtype)
             groups.setdefault(key, []).append(product)
-    replacements: dict[Node, list[Node]] = {}
-    for group in groups.values():
-        if len(group) > 1 and sum(p.weight.nbytes for p in group) <= MAX_MERGED_BYTES:
-            replacements.update((node, []) for product in group for node in product.nodes)
-            replacements[group[0].nodes[0]] = _merged(group, values)
-    graph.nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
+    merge(graph, values, groups.values(), _merged)
 
 
 def _product(node: Node, values: Values, adds: dict[str, Node]) -> _Product | None:
@@ -173,10 +167,9 @@ def _product(node: Node, values: Values, adds: dict[str, Node]) -> _Product | No
     return _Product([node], weight, None)
 
 
-def _merged(group: list[_Product], values: Values) -> list[Node]:
+def _merged(group: list[_Product], values: Values, stem: str) -> list[Node]:
     """The new nodes keep the old ones' opset, so that a subgraph can still be written as ONNX."""
     first = group[0].nodes[0]
-    stem = f"{first.outputs[0]}/merged"
     sizes = [product.weight.shape[1] for product in group]
 
     def step(op_type: str, source: str, role: str, constant: NDArray[Any]) -> Node:
@@ -185,18 +178,10 @@ def _merged(group: list[_Product], values: Values) -> list[Node]:
 
     weight = np.concatenate([product.weight for product in group], axis=1)
     nodes = [step("MatMul", first.inputs[0], "weight", weight)]
-    # Warnings and profiles speak of the nodes that the user knows.
-    nodes[0].name = " + ".join(p.nodes[0].name or p.nodes[0].outputs[0] for p in group)
     if any(product.bias is not None for product in group):
         biases = [  # adding -0.0 changes no value, not even a zero's sign
             np.full(size, -0.0, weight.dtype) if product.bias is None else product.bias
             for product, size in zip(group, sizes, strict=True)
         ]
         nodes.append(step("Add", nodes[-1].outputs[0], "bias", np.concatenate(biases)))
-    outputs = [product.nodes[-1].outputs[0] for product in group]
-    return [
-        *nodes,
-        values.split(
-            nodes[-1].outputs[0], dict(zip(outputs, sizes, strict=True)), stem, first.opset
-        ),
-    ]
+    return nodes

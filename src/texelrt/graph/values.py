@@ -14,8 +14,6 @@ from texelrt.graph.order import reads
 from texelrt.graph.tensors import frozen
 
 _FLOATS = (np.float16, np.float32, np.float64)
-# Every device can bind this much. Larger merged weights might have to be split again.
-MAX_MERGED_BYTES = 128 * 2**20
 
 
 class Values:
