@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ import numpy as np
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Attention, Contraction, Primitive, Tensor
-from texelrt.primitives.walk import Description, reads
+from texelrt.primitives.walk import Description, Rewriter, reads
 from texelrt.shader.ir import Shader
 from texelrt.sizes.index import Index, Var, flatten
 from texelrt.sizes.size import Dim, product, same
@@ -57,6 +57,16 @@ class Kernel:
     def size(self) -> Dim:
         """How many elements it writes. An update in place writes only a part of `out`."""
         return product(variable.extent for variable in self.variables)
+
+    def redirected(self, tensors: Container[Tensor], new: Callable[[Expr], Expr]) -> Kernel:
+        """The same kernel, with a `new` load in place of each one of these tensors."""
+        if not any(tensor in tensors for tensor in self.reads):
+            return self
+        rewrite = Rewriter(
+            replace=lambda x: new(x) if x.op == "load" and x.data in tensors else None
+        )
+        core = self.core and replace(self.core, exprs=tuple(map(rewrite, self.core.exprs)))
+        return replace(self, value=rewrite(self.value), core=core)
 
     def describe(self) -> Description:
         """Kernels whose descriptions have equal lines can share a shader."""

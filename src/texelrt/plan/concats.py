@@ -20,7 +20,7 @@ from texelrt.plan.outlining import bindings_of
 from texelrt.primitives import compose, types
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Map, Primitive, Tensor
-from texelrt.primitives.walk import Rewriter, reads
+from texelrt.primitives.walk import reads
 from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import Dim, hint, same
 
@@ -209,18 +209,12 @@ class _Joiner:
 
     def in_place_of(self, kernel: Kernel) -> list[Kernel]:
         own = [] if kernel.joined else [self._moved.get(kernel, kernel)]
-        return [self._reading(each) for each in (*own, *self._copies.get(kernel.out, ()))]
+        kernels = *own, *self._copies.get(kernel.out, ())
+        return [each.redirected(self._homes, self._at_home) for each in kernels]
 
-    def _reading(self, kernel: Kernel) -> Kernel:
-        def at_home(expr: Expr) -> Expr | None:
-            place = self._homes.get(expr.data) if expr.op == "load" else None
-            return None if place is None else place.whole[place.of(expr.indices)]
-
-        if self._homes.keys().isdisjoint(kernel.reads):
-            return kernel
-        rewrite, core = Rewriter(replace=at_home), kernel.core
-        core = core and replace(core, exprs=tuple(map(rewrite, core.exprs)))
-        return replace(kernel, value=rewrite(kernel.value), core=core)
+    def _at_home(self, load: Expr) -> Expr:
+        place = self._homes[load.data]
+        return place.whole[place.of(load.indices)]
 
 
 def _copy(part: Tensor, whole: Tensor) -> Kernel:

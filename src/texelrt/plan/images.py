@@ -7,16 +7,13 @@ texels, which a kernel that shares work among invocations cannot: its result is 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from texelrt.kernels import images, rows, scalars, scatters
 from texelrt.kernels.compute import ComputeTarget
 from texelrt.kernels.images import ImageTexels
 from texelrt.kernels.kernel import Capabilities, Dispatch, Kernel, axes_in_memory, moving
 from texelrt.primitives import types
-from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Fed, Map, Tensor
-from texelrt.primitives.walk import Rewriter
 from texelrt.sizes.index import Index, Var
 from texelrt.sizes.size import same
 
@@ -89,13 +86,4 @@ def _copy(tensor: Tensor, texels: ImageTexels) -> Kernel:
 
 def _reading(kernel: Kernel, copies: dict[Tensor, Tensor]) -> Kernel:
     """The kernel, with its loads of each tensor turned to that tensor's copy."""
-
-    def turned(expr: Expr) -> Expr | None:
-        is_copied = expr.op == "load" and expr.data in copies
-        return copies[expr.data][expr.indices] if is_copied else None
-
-    if copies.keys().isdisjoint(kernel.reads):
-        return kernel
-    rewrite, core = Rewriter(replace=turned), kernel.core
-    core = core and replace(core, exprs=tuple(map(rewrite, core.exprs)))
-    return replace(kernel, value=rewrite(kernel.value), core=core)
+    return kernel.redirected(copies, lambda load: copies[load.data][load.indices])
