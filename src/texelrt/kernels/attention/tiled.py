@@ -76,11 +76,12 @@ class _Block:
             for n in (blocking.keys, blocking.outputs)
         )
         self.softmax: Softmax
-        if isinstance(self.scores, MatrixSums) and not units.quads:
+        if units.quads:
+            self.softmax = OnQuads(self.scores, self.result, tiles.weights)
+        elif isinstance(self.scores, MatrixSums):
             self.softmax = OnMatrixUnits(self.scores, self.result, tiles)
         else:
-            kind = OnQuads if units.quads else InRegisters
-            self.softmax = kind(self.scores, self.result, tiles.weights)
+            self.softmax = InRegisters(self.scores, self.result, tiles.weights)
         runs = [self._query(Index.of(row)) for row in range(0, blocking.queries, BOUNDED_QUERIES)]
         start, end, *self.plain = bounds(context, source, runs)
         self.steps = ceil_div(self.axes.keys.extent, blocking.keys)
