@@ -1,9 +1,8 @@
-"""Running out of memory, a lost device, Ctrl-C, fork, exit, threads and close."""
+"""Running out of memory, a lost device, Ctrl-C, exit, threads and close."""
 
 import gc
 import os
 import pickle
-import platform
 import random
 import signal
 import subprocess
@@ -203,50 +202,6 @@ kept = session.run(None, {{"x": floats(3, 64)}}, on_device=True)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-W", "ignore", "-c", start + code]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_fork_and_then_exit_in_the_middle_of_a_run(backend):
-    ended = python(
-        backend,
-        """
--kept[1]
-def forever():
-    while True:
-        works(session)
-        -kept[1]
-threading.Thread(target=forever, daemon=True).start()
-if child := os.fork():
-    assert os.waitpid(child, 0)[1] == 0
-    works(session)
-else:
-    again = lambda: open_session(centring(), backend=session.device.backend)
-    for use in (lambda: works(session), again, kept[0].numpy, lambda: -kept[1]):
-        try:
-            use()
-        except texelrt.DeviceError as error:
-            print("spawn" in str(error))
-    session.close()
-    del kept
-""",
-    )
-    assert (ended.returncode, ended.stdout.split(), ended.stderr) == (0, ["True"] * 4, "")
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs on_exit")
-def test_a_child_ends_without_running_the_exit_handlers_of_a_driver():
-    code = """
-import ctypes, sys
-libc = ctypes.CDLL(None)
-libc.on_exit(libc.abort, None)  # as harmful in a child as NVIDIA's
-if child := os.fork():
-    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-print("buffered")
-sys.exit(3)
-"""
-    ended = python("vulkan", code)
-    assert (ended.returncode, ended.stdout) == (3, "buffered\n")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

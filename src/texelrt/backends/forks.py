@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
@@ -32,6 +33,21 @@ def before_using_a_driver() -> None:
 def on_fork(holder: Any, disown: Callable[[Any], None]) -> None:
     """Calls `disown(holder)` in a child, which spares the holder a test in every call."""
     _holders[holder] = disown
+
+
+def renew_lock(holder: Any, name: str) -> None:
+    """A child gets a new lock of this name, since it lacks the thread that may hold the old."""
+    on_fork(holder, lambda found: setattr(found, name, threading.RLock()))
+
+
+def not_in_a_child(release: Callable[..., object]) -> Callable[..., object]:
+    """`release` as a finalizer, which does nothing in any process but this one.
+
+    `inherited` cannot tell: a child drops what its lost threads held before it calls any handler of
+    forks, and the last finalizers run when a module's names are gone.
+    """
+    process, owner = os.getpid, os.getpid()
+    return lambda *args: process() == owner and release(*args)
 
 
 class Refusal:

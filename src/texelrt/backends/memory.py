@@ -92,6 +92,7 @@ class Pool(Generic[Buffer]):
         # Held here too, or a collection that takes a lease would also finalize its buffer.
         self.lent: set[Buffer] = set()
         self._open, self.leased = True, 0  # bytes
+        self._free = forks.not_in_a_child(lambda buffer: buffer.free())
 
     def arrays(
         self, wanted: Mapping[int, tuple[tuple[int, ...], DType, Any]], alone: int
@@ -129,7 +130,7 @@ class Pool(Generic[Buffer]):
     def _trim(self, most: int) -> None:
         while len(self._spare) > 4 or sum(spare.size for spare in self._spare) > most:
             with contextlib.suppress(IndexError):  # another thread was quicker
-                self._spare.pop(0).free()
+                self._free(self._spare.pop(0))
 
 
 class Lease(Generic[Buffer]):
@@ -141,7 +142,7 @@ class Lease(Generic[Buffer]):
         pool.leased += buffer.size
 
     def __del__(self) -> None:
-        if self._pool and not forks.inherited:
+        if self._pool:
             self._pool.give_back(self.buffer)
 
 

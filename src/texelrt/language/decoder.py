@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from texelrt import flags
+from texelrt.backends import forks
 from texelrt.diagnose.profile import Profile
 from texelrt.errors import DeviceError, ModelError
 from texelrt.language import families
@@ -56,6 +57,7 @@ class Decoder:
         self.reused = 0  # how many ids of the last prompt were held already
         self._running = False
         self._lock = threading.RLock()
+        forks.renew_lock(self, "_lock")
 
     @property
     def cache_bytes(self) -> int:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from texelrt import backends
+from texelrt.backends import forks
 from texelrt.backends.base import Device, Stats
 from texelrt.errors import InputError, ModelError, OptionError
 from texelrt.flags import suggest
@@ -74,7 +75,8 @@ class LanguageModel:
 
             checkpoint = sources.read(source)
         self._decoder = decoder = Decoder(checkpoint, context and int(context), **options)
-        self._tokenizer, self._lock = checkpoint.tokenizer(), threading.Lock()
+        self._tokenizer, self._lock = checkpoint.tokenizer(), threading.RLock()
+        forks.renew_lock(self, "_lock")
         self.context, self.vocabulary = decoder.config.context, decoder.vocabulary
         self.size = decoder.weight_bytes + decoder.cache_bytes  # in bytes, on the device
         self.usage = Usage()

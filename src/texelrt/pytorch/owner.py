@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from texelrt import backends, ledger
 from texelrt import flags as flag_table
+from texelrt.backends import forks
 from texelrt.cache import DiskCache
 from texelrt.errors import DeviceError, TexelError, UnsupportedError
 from texelrt.pytorch.counting import Counts
@@ -47,6 +48,7 @@ class Owner:
         self.settings = backend, device, self._half, strict, self._flags
         self.cache, self.running = DiskCache(self._flags.cache_dir), _Running()
         self.lock = threading.RLock()  # for exporting and binding
+        forks.renew_lock(self, "lock")
         self.exports = self.uploaded_bytes = 0
         self._runs: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
         self._entries: dict[tuple[str, str], ledger.Entry] = {}

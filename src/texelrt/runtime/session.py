@@ -30,6 +30,7 @@ from texelrt.runtime.winners import load_winners
 
 Result = TypeVar("Result")
 
+_RUN = "a run of this session"
 _MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
 
 
@@ -61,11 +62,11 @@ class Runner:
         self._tiny = may_forward(graph, self.context)
         self._for_host: tuple[object, frozenset[str]] = None, frozenset()
         self._programs: dict[tuple[Any, ...], Program] = {}
-        self._turns, self._closed = Turns("a run of this session"), False
-        self._closer = weakref.finalize(self, _close, self.context, self._programs)
+        self._turns, self._closed = Turns(_RUN), False
+        close = forks.not_in_a_child(_close)
+        self._closer = weakref.finalize(self, close, self.context, self._programs)
         self._closer.atexit = False  # drivers may be gone by then, and the system frees it all
-        if self.context.engine:
-            forks.on_fork(self, Runner._disown)
+        forks.on_fork(self, Runner._after_fork)
 
     def run(
         self,
@@ -218,9 +219,12 @@ class Runner:
                 cure = suggest(str(name), self.outputs)
                 raise InputError(f"the model has no output {name!r}; {cure}")
 
-    def _disown(self) -> None:
-        self._turns.refuse_all()
-        self._closer.detach()
+    def _after_fork(self) -> None:
+        """The child lacks the thread whose turn it may be, and must leave an engine alone."""
+        self._turns = Turns(_RUN)
+        if self.context.engine:
+            self._turns.refuse_all()
+            self._closer.detach()
 
 
 def is_half(precision: str) -> bool:

@@ -44,5 +44,5 @@ class Turns:
         return holding(self._inside, work, *args)
 
     def refuse_all(self) -> None:
-        """For a forked child, which lacks the thread that may hold the locks."""
+        """For a forked child, which cannot use the engine."""
         self._threads = forks.Refusal()

@@ -29,7 +29,6 @@ _NONE: frozenset[str] = frozenset()
 
 stats = Stats()
 _workspaces: OrderedDict[Placement, Workspace] = OrderedDict()  # the newest is last
-_inherited: list[Workspace] = []  # from before a fork; dropping one would call its driver
 _turns = Turns("an op call")
 
 
@@ -141,7 +140,6 @@ def _after_fork(turns: Turns) -> None:
     global _turns
     _turns = Turns("an op call")
     forks.on_fork(_turns, _after_fork)
-    _inherited.extend(_workspaces.values())
     _workspaces.clear()
 
 

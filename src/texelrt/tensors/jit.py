@@ -12,6 +12,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from texelrt import flags
+from texelrt.backends import forks
 from texelrt.backends.base import Device, Options, Stats
 from texelrt.backends.locks import holding
 from texelrt.diagnose.profile import Profile, time_stage
@@ -195,6 +196,7 @@ class Jitted:
         self._variants: dict[Hashable, list[Variant]] = {}
         self._kept: list[tuple[Hashable, Variant]] = []  # the oldest is first
         self._weights, self._lock, self._closed = Captured(), threading.RLock(), False
+        forks.renew_lock(self, "_lock")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.get():  # it becomes a part of the function that calls it

@@ -31,7 +31,7 @@ class Block:
         new = Structs()
         info = new("VkMemoryAllocateInfo", allocationSize=self.size, memoryTypeIndex=kind)
         self.handle = create("DeviceMemory", gpu.handle, info, "vkAllocateMemory")
-        weakref.finalize(self, _free, gpu, self.handle).atexit = False
+        weakref.finalize(self, forks.not_in_a_child(_free), gpu, self.handle).atexit = False
         if mapped:
             pointer = ffi.new("void**")
             check(lib.vkMapMemory(gpu.handle, self.handle, 0, self.size, 0, pointer), "vkMapMemory")
@@ -39,9 +39,8 @@ class Block:
 
 
 def _free(gpu: Gpu, handle: Any) -> None:
-    if not forks.inherited:
-        gpu.settle()
-        lib.vkFreeMemory(gpu.handle, handle, NULL)
+    gpu.settle()
+    lib.vkFreeMemory(gpu.handle, handle, NULL)
 
 
 class Blocks:

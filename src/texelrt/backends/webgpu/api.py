@@ -9,6 +9,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
+from texelrt.backends import forks
 from texelrt.errors import DeviceError
 
 _VERSION = "0.33"  # the layout of its structs changes from one to the next
@@ -33,6 +34,11 @@ NULL = ffi.NULL
 def new(name: str, **members: Any) -> Any:
     """A struct. The caller keeps alive whatever its members point to."""
     return ffi.new(f"WGPU{name}*", members)
+
+
+def owned(kind: str, handle: Any) -> Any:
+    """The handle, which is now released when it is dropped."""
+    return ffi.gc(handle, forks.not_in_a_child(getattr(lib, f"wgpu{kind}Release")))
 
 
 def text(view: Any) -> str:

@@ -12,7 +12,7 @@ from texelrt.backends import locks
 from texelrt.backends.base import Stats
 from texelrt.backends.faults import LOST, LostDevice
 from texelrt.backends.webgpu.adapters import Adapter, adapters
-from texelrt.backends.webgpu.api import NULL, ffi, lib, new, text
+from texelrt.backends.webgpu.api import NULL, ffi, lib, new, owned, text
 from texelrt.errors import DeviceError
 from texelrt.plan.memory import aligned
 from texelrt.primitives.types import Array
@@ -106,7 +106,7 @@ class Gpu:
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
         self.check("encoding commands")
-        return ffi.gc(commands, lib.wgpuCommandBufferRelease)
+        return owned("CommandBuffer", commands)
 
     def run(
         self, commands: Any, mapped: Sequence[Buffer], meanwhile: Callable[[], None] | None = None

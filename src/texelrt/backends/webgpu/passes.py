@@ -20,7 +20,7 @@ from texelrt.backends.memory import Arena, BufferArray, Pool
 from texelrt.backends.pace import Pace
 from texelrt.backends.placing import STATUS, Arenas, Placing
 from texelrt.backends.status import StatusWords
-from texelrt.backends.webgpu.api import NULL, ffi, lib, new
+from texelrt.backends.webgpu.api import NULL, lib, new, owned
 from texelrt.backends.webgpu.gpu import Buffer, Gpu, Purpose, record_copies
 from texelrt.backends.webgpu.pipelines import Pipeline, Range, bind_group
 from texelrt.errors import DeviceError
@@ -235,7 +235,7 @@ def _time(gpu: Gpu, dispatches: Sequence[Dispatch]) -> Array:
     """The seconds that each takes. WebGPU has timestamps only at the ends of a pass."""
     count = 2 * len(dispatches)
     descriptor = new("QuerySetDescriptor", type=lib.WGPUQueryType_Timestamp, count=count)
-    queries = ffi.gc(lib.wgpuDeviceCreateQuerySet(gpu.handle, descriptor), lib.wgpuQuerySetRelease)
+    queries = owned("QuerySet", lib.wgpuDeviceCreateQuerySet(gpu.handle, descriptor))
     results = Buffer(gpu, 8 * count, "queries", Stats())
 
     def record(encoder: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from texelrt.backends.webgpu.api import ffi, lib, new
+from texelrt.backends.webgpu.api import ffi, lib, new, owned
 from texelrt.backends.webgpu.gpu import Buffer, Gpu
 from texelrt.shader import wgsl
 from texelrt.shader.ir import Shader
@@ -27,7 +27,7 @@ def _create(gpu: Gpu, kind: str, **members: Any) -> Any:
     handle = getattr(lib, f"wgpuDeviceCreate{kind}")(
         gpu.handle, new(f"{kind}Descriptor", **members)
     )
-    return ffi.gc(handle, getattr(lib, f"wgpu{kind}Release"))
+    return owned(kind, handle)
 
 
 def compile_pipeline(gpu: Gpu, shader: Shader) -> Pipeline:
@@ -56,7 +56,7 @@ def _module(gpu: Gpu, shader: Shader) -> Any:
     module = lib.wgpuDeviceCreateShaderModuleTrusted(
         gpu.handle, descriptor, lib.WGPUShaderRuntimeChecks_None
     )
-    return ffi.gc(module, lib.wgpuShaderModuleRelease)
+    return owned("ShaderModule", module)
 
 
 def bind_group(gpu: Gpu, pipeline: Pipeline, ranges: Sequence[Range]) -> Any:
