@@ -30,7 +30,6 @@ from texelrt.runtime.winners import load_winners
 
 Result = TypeVar("Result")
 
-_RUN = "a run of this session"
 _MOST_PROGRAMS = 16  # one for each choice of outputs and of optional inputs
 
 
@@ -62,7 +61,7 @@ class Runner:
         self._tiny = may_forward(graph, self.context)
         self._for_host: tuple[object, frozenset[str]] = None, frozenset()
         self._programs: dict[tuple[Any, ...], Program] = {}
-        self._turns, self._closed = Turns(_RUN), False
+        self._turns, self._closed = Turns("a run of this session"), False
         close = forks.not_in_a_child(_close)
         self._closer = weakref.finalize(self, close, self.context, self._programs)
         self._closer.atexit = False  # drivers may be gone by then, and the system frees it all
@@ -221,7 +220,7 @@ class Runner:
 
     def _after_fork(self) -> None:
         """The child lacks the thread whose turn it may be, and must leave an engine alone."""
-        self._turns = Turns(_RUN)
+        self._turns.renew()
         if self.context.engine:
             self._turns.refuse_all()
             self._closer.detach()

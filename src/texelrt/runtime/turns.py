@@ -26,6 +26,10 @@ class Turns:
 
     def __init__(self, what: str) -> None:
         self._what = what
+        self.renew()
+
+    def renew(self) -> None:
+        """For a forked child too, which lacks the thread that may hold the old locks."""
         self._threads: AbstractContextManager[Any] = threading.RLock()
         self._inside = threading.Lock()
 

@@ -137,9 +137,7 @@ def _trim(most: int) -> None:
 
 def _after_fork(turns: Turns) -> None:
     """The child lacks the thread whose turn it may be, and must leave the engines alone."""
-    global _turns
-    _turns = Turns("an op call")
-    forks.on_fork(_turns, _after_fork)
+    turns.renew()
     _workspaces.clear()
 
 
