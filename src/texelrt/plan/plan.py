@@ -13,6 +13,7 @@ from texelrt.plan.codes import take_scales_out
 from texelrt.plan.concats import written_in_place
 from texelrt.plan.fitting import fuse_to_fit
 from texelrt.plan.folding import ConstantFolder
+from texelrt.plan.gelus import restate_gelus
 from texelrt.plan.images import ImageTarget
 from texelrt.plan.layout import lay_out, with_rounded_outputs
 from texelrt.plan.loops import ordered_by_loop
@@ -78,6 +79,7 @@ def make_plan(
         split_products([*outputs, *updates.roots], target.capabilities)
     if merge:
         take_scales_out([*outputs, *updates.roots])
+        restate_gelus([*outputs, *updates.roots])
     assign([*outputs, *updates.roots], precision, target.capabilities)
     kernels, outputs, cuts = fuse_to_fit(outputs, target, folder, merge, updates)
     lay_out(kernels, {*outputs, *updates.roots}, target, precision)

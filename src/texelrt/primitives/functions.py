@@ -302,9 +302,10 @@ def erf(x: Expr) -> Expr:
     return select(_reaches(x, 0.125), copy_sign(1 - _erfc_of_magnitude(x), x), series)
 
 
-def gelu(x: Expr) -> Expr:
-    tail = _erfc_of_magnitude(x, math.sqrt(0.5), -1.0)
-    return x * select(x < 0, tail, 1 - tail)
+def gelu(x: Expr, unit: float = 0.5**0.5, gain: float = 1.0) -> Expr:
+    """`gain * x * (1 + erf(x * unit)) / 2`."""
+    tail = _erfc_of_magnitude(x, unit, math.log2(gain / 2))
+    return x * select(x < 0, tail, gain - tail)
 
 
 def gelu_tanh(x: Expr) -> Expr:
