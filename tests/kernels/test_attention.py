@@ -210,3 +210,53 @@ def test_values_past_the_last_key_are_not_read(monkeypatch, name, keys):
     feeds["v"][:, 1] = np.nan
     got, _ = shaders_run(simulated(fused(feeds), DEVICES[name], precision=precision), feeds)
     assert relative_error(got[:, 0], want[:, 0]) < LIMITS[precision]
+
+
+@pytest.mark.parametrize("scale", [0.3, -0.3, 3e4])
+@pytest.mark.parametrize("kind", ["window", "padding"])
+def test_a_scale_of_the_keys_or_the_scores_meets_masked_tiles(scale, kind):
+    """Halves hold these inputs, so only the weights are rounded, however large the scores."""
+    feeds, node = inputs(70, 300, 16, batch=2), helper.make_node
+    feeds = {name: np.round(8 * x) / 8 for name, x in feeds.items()}
+    want = exact(feeds | {"q": feeds["q"] * (2.0 * scale)}, masks(70, 300)[kind])
+    feeds["mask"] = masks(70, 300)[kind].astype(np.float32)
+    nodes = [
+        node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]),
+        node("Mul", ["kt", "half"], ["halved"]),
+        node("MatMul", ["q", "halved"], ["dots"]),
+        *spelled(feeds).graph.node[2:],
+    ]
+    model = model_of(nodes, feeds, constants={"half": np.float32(0.5), "scale": np.float32(scale)})
+    got, _ = shaders_run(simulated(model, DEVICES["h100"], precision="f16"), feeds)
+    assert relative_error(got, want) < LIMITS["f16"]
+
+
+@pytest.mark.parametrize("name", ["apple", "intel webgpu"])
+def test_turned_tiles(monkeypatch, name):
+    blocking = Blocking(32, 32, 32, Split(4, 8), 8, turned=True)
+    monkeypatch.setattr(ComputeTarget, "choices", lambda target, kernel: [blocking])
+    feeds = inputs(37, 70, 20, outputs=26)
+    got, _ = shaders_run(simulated(fused(feeds), DEVICES[name]), feeds)
+    assert relative_error(got, exact(feeds)) < LIMITS["f32"]
+
+
+def test_a_band_that_starts_below_the_first_queries():
+    feeds, node = inputs(150, 300, 16), helper.make_node
+    model = spelled(feeds)
+    steps = [
+        *(
+            node("Constant", [], [name], value_float=x)
+            for name, x in [("zero", 0.0), ("low", -1e31)]
+        ),
+        node("Constant", [], ["one"], value_float=1.0),
+        node("Constant", [], ["shape"], value_ints=[150, 300]),
+        node("Constant", [], ["diagonal"], value_int=-70),
+        node("Expand", ["one", "shape"], ["ones"]),
+        node("Trilu", ["ones", "diagonal"], ["triangle"], upper=0),
+        node("Equal", ["triangle", "zero"], ["hidden"]),
+        node("Where", ["hidden", "low", "zero"], ["mask"]),
+    ]
+    model.graph.node.extend(steps)
+    got, keys = shaders_run(simulated(model, DEVICES["h100"], precision="f16"), feeds)
+    assert len(keys) == 1
+    assert relative_error(got, exact(feeds, np.where(np.tri(150, 300, -70), 0, -1e31))) < 2e-3

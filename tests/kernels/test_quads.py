@@ -14,7 +14,9 @@ from support.spirv_tools import complaint
 from texelrt.backends.buffers import weight_key
 from texelrt.kernels import quads
 from texelrt.kernels.compute import ComputeTarget
+from texelrt.kernels.products import Tiling
 from texelrt.kernels.storage import Paired
+from texelrt.kernels.sums import Split
 from texelrt.shader import spirv
 
 KNOWN = ["h100", "h100 reordered"]
@@ -92,6 +94,16 @@ def test_any_straight_tiling_gives_the_product(monkeypatch, case, seed):
     got, keys = shaders_run(session, feeds)
     assert any("_straight" in key for key in keys)
     assert relative_error(got, want) < 2e-3
+
+
+@pytest.mark.parametrize("depth", [128, 200, 320])
+def test_two_left_tiles_take_turns(monkeypatch, depth):
+    tiling = Tiling(32, 64, 64, Split(1, 2, 2), straight=True, doubled=True)
+    monkeypatch.setattr(ComputeTarget, "choose", lambda target, kernel: tiling)
+    x, w = floats(40, depth), normal(depth, 72)
+    model = parse(f"g (float[n, {depth}] x) => (float[n, 72] y) {{ y = MatMul (x, w) }}", w=w)
+    got, _ = shaders_run(simulated(model, DEVICES["h100"], precision="f16"), {"x": x})
+    assert relative_error(got, x.astype(np.float64) @ w) < 2e-3
 
 
 def plans_of(session):

@@ -55,6 +55,23 @@ def test_a_product_with_ragged_edges(
     assert relative_error(got, a.astype(np.float64) @ b + feeds["c"]) < LIMITS[precision]
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "tiling",
+    [Tiling(32, 48, 16, Split(4, 4, 2), turned=True), Tiling(24, 64, 4, Split(2, 16), turned=True)],
+)
+def test_turned_tiles(monkeypatch, tiling, transposed):
+    a, b = floats(37, 43), floats(70, 43)
+    feeds = {"a": a.T.copy() if transposed else a, "b": b}
+    model = model_of(
+        [helper.make_node("Gemm", list(feeds), ["y"], transA=transposed, transB=1)], feeds
+    )
+    got, _ = run_with(monkeypatch, lambda units: tiling, model, feeds, "f32")
+    assert relative_error(got, a.astype(np.float64) @ b.T) < LIMITS["f32"]
+    got, _ = shaders_run(simulated(model, DEVICES["navi21"]), feeds)  # which sees races
+    assert relative_error(got, a.astype(np.float64) @ b.T) < LIMITS["f32"]
+
+
 @pytest.mark.parametrize("name", DEVICES)
 def test_the_tiles_that_each_device_takes_for_a_large_product(monkeypatch, name):
     """The tiling is chosen for a large product, and then run on a small one."""

@@ -9,7 +9,8 @@ from texelrt.kernels import straight
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
 from texelrt.kernels.quads import QuadSums
-from texelrt.kernels.sums import Split, Sums, Units, write_out
+from texelrt.kernels.results import write_out
+from texelrt.kernels.sums import Split, Sums, Units
 from texelrt.kernels.tiles import Axis, Loader, Tile, runs_along_depth
 from texelrt.primitives.tensor import Primitive
 from texelrt.shader.ir import Memory, Value, is_buffer_load
@@ -40,9 +41,14 @@ class Tiling:
     split: Split
     strips: int = 1  # side by side; narrow ones need less shared memory, and fewer registers
     straight: bool = False  # see `straight.py`
+    turned: bool = False  # whether vectors in shared memory run across the depth; see `Loader`
+    doubled: bool = False  # whether two left tiles take turns, which saves a barrier
 
     def __str__(self) -> str:
-        split, kind = self.split, "_straight" * self.straight
+        split, kind = (
+            self.split,
+            "_straight" * self.straight + "_turned" * self.turned + "_doubled" * self.doubled,
+        )
         size = f"{self.rows}x{self.columns}x{self.depth}"
         return f"{size}_by{split.rows}x{split.columns}x{split.depth}{kind}"
 
@@ -51,24 +57,21 @@ class Tiling:
 
     def shared_vectors(self, units: Units, product: Product) -> int:
         a, b = self.tiles(units, product)
-        return max(a.size + b.size * (not self.straight), self.staged_vectors(units))
+        return max(
+            a.size * (1 + self.doubled) + b.size * (not self.straight), self.staged_vectors(units)
+        )
 
     def staged_vectors(self, units: Units) -> int:
         """For the sums, on their way out."""
-        stages = not self.straight or self.split.depth > 1
+        stages = (bool(units.subgroup) and not self.straight) or self.split.depth > 1
         return stages * self.strip(units).size * self.split.depth
 
     def tiles(self, units: Units, product: Product) -> tuple[Tile, Tile]:
-        return (
-            units.tile(
-                self.rows, self.depth, runs_along_depth(product.a, product.rows, product.depth)
-            ),
-            units.tile(
-                self.columns,
-                self.depth,
-                runs_along_depth(product.b, product.columns, product.depth),
-            ),
+        a, b = (
+            not self.turned and runs_along_depth(*operand, product.depth)
+            for operand in ((product.a, product.rows), (product.b, product.columns))
         )
+        return units.tile(self.rows, self.depth, a), units.tile(self.columns, self.depth, b)
 
 
 def schedule(
@@ -93,7 +96,7 @@ def schedule(
         if tiling.straight:
             sums: Sums = (quads := QuadSums(context, memory, units, *shape))
             run = straight.run_of(kernel, quads)
-            straight.multiply(quads, straight.LeftLoader(*left), right, corner, run)
+            straight.multiply(quads, straight.LeftLoader(*left), right, corner, run, tiling.doubled)
             if run:
                 straight.write_out(kernel, quads, outer, axes, corner)
                 return context

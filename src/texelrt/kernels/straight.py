@@ -12,6 +12,7 @@ fetched.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from texelrt.kernels.emit import Lane
 from texelrt.kernels.kernel import Kernel
@@ -57,7 +58,12 @@ def _line_columns(sums: QuadSums, run: int) -> list[Index]:
 
 
 def multiply(
-    sums: QuadSums, left: LeftLoader, right: Loader, corner: tuple[Index, Index], run: int
+    sums: QuadSums,
+    left: LeftLoader,
+    right: Loader,
+    corner: tuple[Index, Index],
+    run: int,
+    doubled: bool,
 ) -> None:
     """While one step multiplies, the next one's operands are on their way."""
     context, b, tile = sums.context, sums.b, left.tile
@@ -65,13 +71,18 @@ def multiply(
     chunks = [(sums.part + at) * CHUNK for at in range(0, tile.depth // CHUNK, sums.split.depth)]
     right.corners = [(column, sums.member * 8) for column in _line_columns(sums, run)]
 
+    def turn_to(step: Index) -> None:
+        left.tile = replace(tile, shift=step % 2 * tile.size) if doubled else tile
+
     first = left.fetch(corner[0], Index.of(0))
     held = [list(map(b.variable, right.fetch(corner[1], chunk))) for chunk in chunks]
     left.commit(sums.memory, first)
     b.barrier()
     if not same(steps, 1):
         with b.loop(context.size(steps), start=1, hint="rolled") as counter:
-            depth, start = context.hold(counter, steps) * tile.depth, b.mark()
+            step = context.hold(counter, steps)
+            turn_to(step + 1)
+            depth, start = step * tile.depth, b.mark()
             vectors = left.fetch(corner[0], depth)
             fetching = b.since(start)
             early = list(filter(is_buffer_load, fetching))
@@ -86,9 +97,12 @@ def multiply(
                 for variable, vector in zip(variables, fetched, strict=True):
                     variable.set(vector)
             b.reorder(start, [*early, *b.since(start + len(fetching))])
-            b.barrier()
+            if not doubled:
+                b.barrier()
+            turn_to(step)
             left.commit(sums.memory, vectors)
             b.barrier()
+        turn_to(context.hold(context.size(steps - 1), steps))
     for chunk, variables in zip(chunks, held, strict=True):
         _add_chunk(sums, left, chunk, [variable.get() for variable in variables])
     left.watch.report()

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from texelrt.kernels.context import ShaderContext
-from texelrt.kernels.emit import Lane
-from texelrt.kernels.kernel import Capabilities, Kernel
-from texelrt.kernels.tiles import Axis, Epilogue, Place, Tile, pack, read_floats
+from texelrt.kernels.kernel import Capabilities
+from texelrt.kernels.tiles import Tile, pack, read_floats
 from texelrt.shader.builder import Variable
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, unflatten
@@ -57,6 +56,14 @@ class Units:
     def threads(self, split: Split) -> int:
         return split.workers * (self.subgroup or 1)
 
+    def twins(self, split: Split, capabilities: Capabilities) -> int:
+        """How many neighbouring workers take the same columns.
+
+        Shared memory serves them with one read, as it does those that take the same rows.
+        """
+        fits = 2 * split.columns <= capabilities.subgroup and split.rows % 2 == 0
+        return 2 if fits and not self.subgroup else 1
+
     def tile(self, rows: int, depth: int, along_depth: bool = True) -> Tile:
         return Tile(rows, depth, self.width, along_depth, dealt=not self.subgroup)
 
@@ -93,9 +100,11 @@ class Sums(ABC):
         self.m, self.n, self.k = units.shape
         self.shape = rows, columns
         worker = context.thread() // (units.subgroup or 1)
-        self.part, self.down, self.right = unflatten(
-            worker, (split.depth, split.rows, split.columns)
+        self.twins = units.twins(split, context.capabilities)
+        self.part, down, self.right, twin = unflatten(
+            worker, (split.depth, split.rows // self.twins, split.columns, self.twins)
         )
+        self.down = down * self.twins + twin
         # Units are dealt in turn, so a strip of the tile has one from each worker.
         self.rows = [(self.down + i) * self.m for i in range(0, rows // self.m, split.rows)]
         self.columns = [
@@ -249,59 +258,11 @@ class RegisterSums(Sums):
             for variable, value in zip(variables, line, strict=True):
                 variable.set(value)
 
+    def unit(self, down: int, across: int) -> list[list[Value]]:
+        return [[x.get() for x in row[4 * across :][:4]] for row in self.sums[4 * down :][:4]]
+
     def stage(self, down: int, across: int, strip: Tile) -> None:
-        for row, variables in enumerate(self.sums[4 * down : 4 * down + 4]):
-            for j, column in self._in_strip(across, strip):
+        for j, column in self._in_strip(across, strip):
+            for row, line in enumerate(self.unit(down, j)):
                 at = strip.at(self.down * 4 + row, column) + self.part * strip.size
-                vector = pack(self.context, [v.get() for v in variables[4 * j : 4 * j + 4]])
-                self.b.store(self.memory, self.context.index(at), vector)
-
-
-def write_out(
-    kernel: Kernel,
-    sums: Sums,
-    strip: Tile,
-    outer: Lane,
-    axes: tuple[Axis, Axis],
-    corner: tuple[Index, Index],
-) -> None:
-    """Takes the sums through shared memory a strip at a time, with one copy of the epilogue."""
-    context, b = sums.context, sums.b
-    counts = sums.shape[0] // strip.rows, sums.shape[1] // strip.depth
-
-    def read(row: Index, column: Index) -> list[Value]:
-        at = strip.at(row, column)
-        parts = [
-            read_floats(context, sums.memory, at + i * strip.size) for i in range(sums.split.depth)
-        ]
-        return [sum(lane[1:], lane[0]) for lane in zip(*parts, strict=True)]
-
-    strips = counts[0] * counts[1]
-    with b.loop(strips, hint="" if context.capabilities.unrolls else "rolled") as counter:
-        down, across = unflatten(context.hold(counter, strips), counts)
-        at = corner[0] + down * strip.rows, corner[1] + across * strip.depth
-        width, shares = _shares(context, kernel, strip)
-        places = [(at[0] + row, at[1] + column, real) for row, column, real in shares]
-        epilogue = Epilogue(context, kernel, outer, axes, places, width)
-        b.barrier()
-        for which in range(strips):
-            with b.when(counter.eq(which)):
-                sums.stage(*divmod(which, counts[1]), strip)
-        b.barrier()
-        epilogue.write(
-            [x for part in range(0, width, 4) for x in read(row, column + part)]
-            for row, column, _ in shares
-        )
-
-
-def _shares(context: ShaderContext, kernel: Kernel, strip: Tile) -> tuple[int, list[Place]]:
-    """Deals a strip's results to the invocations, in runs of so many."""
-    threads, size = context.b.workgroup, strip.rows * strip.depth
-    wide = kernel.out.storage.bits == 16 and strip.depth % 8 == 0
-    width = 8 if wide and size >= 8 * threads else 4
-    each, count, shares = strip.depth // width, size // width, []
-    for first in range(0, count, threads):
-        share = context.thread() + first
-        mine = context.clamped(share, count)
-        shares.append((mine // each, mine % each * width, context.below(share, count)))
-    return width, shares
+                self.b.store(self.memory, self.context.index(at), pack(self.context, line))

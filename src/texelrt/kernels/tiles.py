@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from texelrt.kernels.maps import lanes_in
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.walk import children, largest_load, nodes
 from texelrt.shader.ir import Memory, Value
-from texelrt.sizes.index import Index, IndexLike, Var
+from texelrt.sizes.index import Index, IndexLike, Var, unflatten
 from texelrt.sizes.size import Dim, is_multiple, product
 
 # The row and the column where a run of results starts, and whether this invocation is to store it.
@@ -49,6 +50,7 @@ class Tile:
     # Puts each invocation's four neighbouring rows far apart, which keeps its reads off one bank.
     dealt: bool = False
     start: int = 0
+    shift: IndexLike = 0  # more than `start`, where two tiles take turns
 
     @property
     def lines(self) -> int:
@@ -78,10 +80,10 @@ class Tile:
         """The vector that holds a value."""
         row, depth = Index.of(row), Index.of(depth)
         if not self.along_depth:
-            return depth * self.pitch + row // self.width + self.start
+            return depth * self.pitch + row // self.width + self.start + self.shift
         if self.dealt:
             row = row % 4 * (self.rows // 4) + row // 4
-        return row * self.pitch + depth // self.width + self.start
+        return row * self.pitch + depth // self.width + self.start + self.shift
 
 
 def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
@@ -90,6 +92,12 @@ def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
     if load is None or not rows.variables or not is_contiguous(load, rows.variables[-1]):
         return True
     return bool(depth.variables) and is_contiguous(load, depth.variables[-1])
+
+
+def vectors_each(vectors: int, threads: int, turns: bool) -> int:
+    """How many of a tile's vectors a `Loader` has each invocation fetch."""
+    block = 4 if turns else 1
+    return block * -(-vectors // (block * threads))
 
 
 def pack(context: ShaderContext, values: Sequence[Value]) -> Value:
@@ -109,6 +117,7 @@ class Loader:
     """Fills tiles of one operand in two steps, so that loads can overlap other work.
 
     Rows past the end hold anything, since their results are dropped. Depth past the end holds zero.
+    Where the tile's vectors run across the operand's, an invocation fetches four, and turns them.
     """
 
     def __init__(
@@ -118,10 +127,12 @@ class Loader:
         self.rows, self.depth, self.tile = rows, depth, tile
         self.reach = tile.depth  # fetches go up to the next multiple of this, along the depth
         self.watch = halves.Watch(context)
-        self.count = tile.lines * tile.vectors_in_line
+        self.turns = not tile.along_depth and runs_along_depth(expr, rows, depth)
+        self.along_depth = tile.along_depth or self.turns
+        self.count = tile.lines * tile.vectors_in_line // (4 if self.turns else 1)
         me, threads = context.thread(), context.b.workgroup
         self.shares = [me + first for first in range(0, self.count, threads)]
-        self.corners = list(map(self._corner, self.shares))
+        self.corners = list(map(self._block if self.turns else self._corner, self.shares))
         self._places: dict[tuple[Axis, bool, Index], list[tuple[Lane, Value]]] = {}
 
     def _corner(self, share: Index) -> tuple[Index, Index]:
@@ -133,13 +144,25 @@ class Loader:
             line = line // 8 * 8 + line % near * each + line % 8 // near
         return (line, along) if self.tile.along_depth else (along, line)
 
+    def _block(self, share: Index) -> tuple[Index, Index]:
+        share, down, deep = (
+            self.context.clamped(share, self.count),
+            self.tile.rows // 4,
+            self.tile.depth // 4,
+        )
+        if down % 4 or deep % 2:
+            return share // deep * 4, share % deep * 4
+        # Eight invocations store together, and two by four blocks lie in different banks.
+        far, late, near, early = unflatten(share, (down // 4, deep // 2, 4, 2))
+        return (far * 4 + near) * 4, (late * 2 + early) * 4
+
     def fetch(self, first_row: Index, first_depth: Index) -> list[Value]:
         context, tile = self.context, self.tile
         lanes: list[Lane] = []
         masks: list[Value] = []
-        for row, depth in self.corners:
-            rows = self._rows(first_row + row)
-            depths = self._along(self.depth, first_depth + depth, self.reach, tile.along_depth)
+        for (row, depth), line in itertools.product(self.corners, range(4 if self.turns else 1)):
+            rows = self._rows(first_row + row + line)
+            depths = self._along(self.depth, first_depth + depth, self.reach, self.along_depth)
             for (at_row, real_row), (at_depth, real_depth) in zip(rows, depths, strict=True):
                 lanes.append({**self.outer, **at_row, **at_depth})
                 masks.append(real_row & real_depth)
@@ -157,9 +180,9 @@ class Loader:
 
     def _rows(self, first: Index) -> list[tuple[Lane, Value]]:
         tile, extent = self.tile, self.rows.extent
-        if tile.along_depth and not is_multiple(extent, tile.rows):
+        if self.along_depth and not is_multiple(extent, tile.rows):
             return self._along(self.rows, self.context.clamped(first, extent), 1, False)
-        return self._along(self.rows, first, tile.rows, not tile.along_depth)
+        return self._along(self.rows, first, tile.rows, not self.along_depth)
 
     def _along(
         self, axis: Axis, first: Index, tile_extent: int, moves: bool
@@ -180,9 +203,14 @@ class Loader:
         return self._places[key] * (self.tile.width // count)
 
     def commit(self, memory: Memory, vectors: Sequence[Value]) -> None:
-        for share, corner, vector in zip(self.shares, self.corners, vectors, strict=True):
-            with self.context.b.when(self.context.below(share, self.count)):
-                self.put(memory, *corner, vector)
+        b = self.context.b
+        for at, (share, (row, depth)) in enumerate(zip(self.shares, self.corners, strict=True)):
+            with b.when(self.context.below(share, self.count)):
+                if not self.turns:
+                    self.put(memory, row, depth, vectors[at])
+                for step in range(4 * self.turns):
+                    turned = b.vector([vector[step] for vector in vectors[4 * at :][:4]])
+                    self.put(memory, row, depth + step, turned)
 
     def put(self, memory: Memory, row: Index, depth: Index, vector: Value) -> None:
         self.context.b.store(memory, self.context.index(self.tile.at(row, depth)), vector)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.products import Product, Tiling
 from texelrt.kernels.sums import Split, Units
+from texelrt.kernels.tiles import vectors_each
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.types import Array
 from texelrt.primitives.walk import largest_load, nodes
@@ -37,7 +39,7 @@ _ON_MATRIX_UNITS = (
 )
 _IN_REGISTERS = (
     _splits("16x16x1 16x8x1 8x16x1 8x8x1 32x4x1 8x8x2 8x16x2 8x8x4 4x8x4 4x8x8 4x4x8 4x4x16"),
-    [(1, 1), (1, 2), (2, 1), (2, 2)],
+    [(1, 1), (1, 2), (2, 1), (2, 2), (2, 3), (3, 2)],
 )
 _EMULATED = _splits("8x8x1 4x8x1 2x16x1 8x2x1 2x4x1"), _splits("2x2x1 1x2x1 1x1x1")
 
@@ -74,10 +76,11 @@ _MATRIX_MODEL = _Model(
     *(110, 500, 63, 6800),
 )
 _REGISTER_MODEL = _Model(
-    _Costs(0.23, 0.15, 0.16, 0, 0.1, 0.016, 0.0014, 0.047),
-    _Costs(43, 2.1, 0, 0.14, 0.064, 1.4, 0.22, 0),
-    *(3400, 150, 62, 150),
+    _Costs(11, 0.11, 0.2, 0.044, 0.094, 0.019, 0.0014, 0.044),
+    _Costs(39, 0.8, 0.031, 0.14, 0.056, 1.6, 1.2, 0.029),
+    *(3300, 400, 66, 100),
 )
+_TURNED = 0.99  # of the time that it takes otherwise
 # On a CPU, moving a vector costs far more than multiplying it, and nothing waits.
 _EMULATED_MODEL = _Model(_Costs(10, 3, 0, 0, 1, 1, 0, 0), _Costs(*[0] * 8), *(0, 0, 0, 0))
 
@@ -88,16 +91,48 @@ def size_class(dim: Dim) -> int:
     return next((at for at, edge in enumerate(_RANGES) if dim <= edge), len(_RANGES))
 
 
+class Work(NamedTuple):
+    """What is known of a product."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    epilogue: int  # nodes
+    has_residual: bool  # a load for each result
+    has_window: bool  # and so a border test in each address
+    is_plain: bool  # whether the right operand is used as it is loaded
+    quantized: tuple[bool, bool] = False, False  # of the two operands
+
+    @staticmethod
+    def of(kernel: Kernel, product: Product) -> Work:
+        extents = [axis.extent for axis in (product.rows, product.columns, product.depth)]
+        for extent in extents:
+            size_class(extent)
+        (rows, columns, depth), epilogue = map(hint, extents), nodes([kernel.value])
+        return Work(
+            hint(product.batch.extent),
+            *(rows, columns, depth),
+            len(epilogue),
+            any(x.op == "load" and x.free >= set(kernel.variables) for x in epilogue),
+            len(product.depth.variables) > 1,
+            product.b.op == "load",
+            (_is_quantized(product.a), _is_quantized(product.b)),
+        )
+
+
 def candidates(
     kernel: Kernel, product: Product, capabilities: Capabilities, units: Units
 ) -> list[Tiling]:
     """The tilings that fit the device and the product, the likeliest to be fastest first."""
+    return _ranked(Work.of(kernel, product), capabilities, units)
+
+
+@functools.lru_cache(maxsize=256)  # layers repeat
+def _ranked(work: Work, capabilities: Capabilities, units: Units) -> list[Tiling]:
     tilings, table = _fitting(capabilities, units)
-    extents = [axis.extent for axis in (product.rows, product.columns, product.depth)]
-    for extent in extents:
-        size_class(extent)
-    sizes = np.array(list(map(hint, extents)))
-    times = _times(kernel, product, sizes, table, capabilities, units)
+    sizes = np.array([work.rows, work.columns, work.depth])
+    times = _times(work, table, capabilities, units)
     # Tiles that are mostly padding come last, but a small device may have no others.
     padded = (table[:, :3] >= np.maximum(2 * sizes, 17 if units.subgroup else 33)).any(axis=1)
     order = np.lexsort((times, padded))[: max(1, int((~padded).sum()))]
@@ -134,6 +169,7 @@ def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Ar
                     split.depth,
                     threads,
                     resident,
+                    tiling.turned,
                 )
             )
     return tilings, np.array(rows)
@@ -149,13 +185,23 @@ def _all_tilings(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
     for split, (down, across), steps in itertools.product(splits, shares, depths):
         rows, columns = split.rows * down * m, split.columns * across * n
         strips = 1 if capabilities.unrolls else across
-        yield Tiling(rows, columns, split.depth * steps * k, split, strips)
+        tiling = Tiling(rows, columns, split.depth * steps * k, split, strips)
+        can_turn = down * across >= 4 and not (units.subgroup or capabilities.emulated)
+        yield _maybe_turned(tiling, capabilities, units) if can_turn else tiling
+
+
+def _maybe_turned(tiling: Tiling, capabilities: Capabilities, units: Units) -> Tiling:
+    """Turning pays where at least half of the invocations get a block of each operand."""
+    turned = replace(tiling, turned=True)
+    blocks = min(tiling.rows, tiling.columns) * tiling.depth // 16
+    pays = 2 * blocks >= units.threads(tiling.split)
+    return turned if pays and _registers(turned, units) <= capabilities.registers else tiling
 
 
 def _vectors_each(tiling: Tiling, units: Units) -> int:
     """How many an invocation fetches for each step."""
-    share = units.width * units.threads(tiling.split)
-    return sum(-(-rows * tiling.depth // share) for rows in (tiling.rows, tiling.columns))
+    counts = (rows * tiling.depth // units.width for rows in (tiling.rows, tiling.columns))
+    return sum(vectors_each(count, units.threads(tiling.split), tiling.turned) for count in counts)
 
 
 def _registers(tiling: Tiling, units: Units) -> int:
@@ -178,12 +224,7 @@ def _shared_bytes(tiling: Tiling, units: Units) -> int:
         max(rows * (depth // width | 1), depth * (rows // width | 1))
         for rows in (tiling.rows, tiling.columns)
     )
-    return 16 * max(operands, tiling.strip(units).size * tiling.split.depth)
-
-
-def has_residual(kernel: Kernel) -> bool:
-    """Whether the epilogue loads a value for each result."""
-    return any(x.op == "load" and x.free >= set(kernel.variables) for x in nodes([kernel.value]))
+    return 16 * max(operands, tiling.staged_vectors(units))
 
 
 def _is_quantized(operand: Expr) -> bool:
@@ -191,39 +232,30 @@ def _is_quantized(operand: Expr) -> bool:
     return load is not None and load.data.type != "f32"
 
 
-def _times(
-    kernel: Kernel,
-    product: Product,
-    sizes: Array,
-    table: Array,
-    capabilities: Capabilities,
-    units: Units,
-) -> Array:
-    rows, columns, depth, down, across, parts, threads, resident = table.T
+def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -> Array:
+    rows, columns, depth, down, across, parts, threads, resident, turned = table.T
+    sizes = np.array([work.rows, work.columns, work.depth])
     tiles_down, tiles_across, steps = np.ceil(sizes / table[:, :3]).T
-    groups = capabilities.rounds(hint(product.batch.extent) * tiles_down * tiles_across)
-    epilogue = nodes([kernel.value])
-    residual = has_residual(kernel)
+    groups = capabilities.rounds(work.batch * tiles_down * tiles_across)
     vectors, area = steps * (rows + columns) * depth / units.width, rows * columns
-    decoded = rows * _is_quantized(product.a) + columns * _is_quantized(product.b)
-    work = np.array(
+    decoded = rows * work.quantized[0] + columns * work.quantized[1]
+    amounts = np.array(
         [
             steps * area * depth / 1000,
             vectors,
             vectors * np.maximum(0, 8 * units.width / depth - 1),
-            vectors * (len(product.depth.variables) > 1),
+            vectors * work.has_window,
             steps * (rows * across + columns * down) * depth / units.width,
             area * parts,
-            area * max(8, len(epilogue)),
-            area * residual,
+            area * max(8, work.epilogue),
+            area * work.has_residual,
             steps * decoded * depth / units.width,
         ]
     )
     model = _MATRIX_MODEL if units.subgroup else _REGISTER_MODEL
     model = _EMULATED_MODEL if capabilities.emulated else model
     strips = rows / (down * units.shape[0])
-    alone = model.start + steps * model.step + np.dot(model.alone, work) * 32 / threads
-    alone += strips * (model.strip + residual * model.strip_with_residual)
-    return np.asarray(
-        np.hypot(groups * np.dot(model.busy, work), np.ceil(groups / resident) * alone)
-    )
+    alone = model.start + steps * model.step + np.dot(model.alone, amounts) * 32 / threads
+    alone += strips * (model.strip + work.has_residual * model.strip_with_residual)
+    times = np.hypot(groups * np.dot(model.busy, amounts), np.ceil(groups / resident) * alone)
+    return np.asarray(times * np.where(turned, _TURNED, 1))

@@ -10,7 +10,7 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import DOT, Attention, Contraction, Map, Tensor
-from texelrt.primitives.walk import Rewriter, definition, loads, nodes, substitute
+from texelrt.primitives.walk import Rewriter, definition, loads, nodes, substitute, unscaled
 from texelrt.sizes.index import Index, Var
 
 _REACH = 12  # how many maps may stand between the two products and the softmax
@@ -38,9 +38,18 @@ def find_attention(source: Contraction) -> Attention | None:
     query, key = (substitute(expr, bound, at) for expr in inner.exprs)
     if position in query.free or query_position in key.free:
         return None
-    score = Rewriter(replace={load: DOT}.get)(score)
-    exprs, halves = (query, key, value, score), source.halves and inner.halves
+    halves = source.halves and inner.halves
+    query, key, dot = _scaled_afterwards(query, key) if halves else (query, key, DOT)
+    exprs = query, key, value, Rewriter(replace={load: dot}.get)(score)
     return Attention(source.variables, exprs, (position, depth), zeroes, halves=halves)
+
+
+def _scaled_afterwards(query: Expr, key: Expr) -> tuple[Expr, Expr, Expr]:
+    """Scaling the keys would unpack and round their halves again, in every workgroup."""
+    (plain_query, first), (plain_key, second) = unscaled(query), unscaled(key)
+    if second == 1 or not all(2**-8 <= number <= 1 for number in (first, second)):
+        return query, key, DOT
+    return plain_query, plain_key, DOT * (first * second)
 
 
 def _softmax_input(weights: Expr, position: Var) -> tuple[Expr, bool] | None:

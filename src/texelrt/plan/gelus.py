@@ -11,9 +11,8 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives import functions as fn
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Map, Tensor
-from texelrt.primitives.walk import ancestors, definition, loads
+from texelrt.primitives.walk import ancestors, definition, loads, unscaled
 
-_REACH = 4  # views and constant factors, one after another
 _MODERATE = 16  # bounds the constants that join a polynomial, whose coefficients must stay in range
 
 
@@ -30,14 +29,14 @@ def restate_gelus(roots: Sequence[Tensor]) -> None:
 
 def _gated(factor: Expr, gate: Expr) -> Expr | None:
     """Their product anew, if the gate is a constant times `1 + erf` or `1 + tanh`."""
-    gate, gain = _unscaled(gate)
+    gate, gain = unscaled(gate)
     terms = _defined(gate, "add")
     others = [x for x in terms.args if x is not ex.const(1, "f32")] if terms is not None else []
     curve = _defined(others[0], "select") if len(others) == 1 else None
     if curve is None or [x.type for x in loads([curve])] != ["f32"]:
         return None
     (argument,) = loads([curve])
-    (inner, unit), (x, scale) = _unscaled(argument), _unscaled(factor)
+    (inner, unit), (x, scale) = unscaled(argument), unscaled(factor)
     if not all(1 / _MODERATE <= number <= _MODERATE for number in (unit, gain, scale)):
         return None
     if curve is fn.tanh(argument):
@@ -45,23 +44,6 @@ def _gated(factor: Expr, gate: Expr) -> Expr | None:
     return fn.gelu(x, unit, 2 * gain * scale) if inner is x and curve is fn.erf(argument) else None
 
 
-def _defined(load: Expr, *ops: str) -> Expr | None:
+def _defined(load: Expr, op: str) -> Expr | None:
     source = load.data.source if load.op == "load" else None
-    return definition(load) if isinstance(source, Map) and source.value.op in ops else None
-
-
-def _unscaled(load: Expr) -> tuple[Expr, float]:
-    """Another load, and the constant that makes this one from it."""
-    scale = 1.0
-    for _ in range(_REACH):
-        value = _defined(load, "load", "mul", "div")
-        if value is None:
-            break
-        first, second = (value, ex.const(1, "f32")) if value.op == "load" else value.args
-        if value.op == "mul" and first.op == "const":
-            first, second = second, first
-        if (first.op, second.op) != ("load", "const") or not second.constant:
-            break
-        number = float(second.constant)
-        load, scale = first, scale / number if value.op == "div" else scale * number
-    return load, scale
+    return definition(load) if isinstance(source, Map) and source.value.op == op else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -11,8 +11,10 @@ from itertools import combinations
 from texelrt import limits
 from texelrt.errors import UnsupportedError
 from texelrt.kernels.kernel import Capabilities, axes_in_memory
+from texelrt.plan.shares import sharing
 from texelrt.primitives import expr as ex
 from texelrt.primitives import types
+from texelrt.primitives.compose import resized
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Map, Primitive, Tensor, contraction, tensor
 from texelrt.primitives.walk import Rewriter, children, loads, nodes, reads, substitute
@@ -149,7 +151,10 @@ class Outliner:
         if isinstance(source, Contraction):
             if _length(source.loops) > self.longest:
                 return self._product_in_chunks(owner, source, _CHUNK)
-            return self._product_in_chunks(owner, source, _SHARE) if self._idles(owner) else None
+            if self._idles(owner):
+                return self._product_in_chunks(owner, source, _SHARE)
+            shares = None if owner in self.made else sharing(owner, source, self.capabilities)
+            return shares and self._product_in_shares(owner, source, *shares)
         for loop in nodes(source.exprs):
             if not loop.binds or (loop.op == "fold" and not self.capabilities.emulated):
                 continue
@@ -188,13 +193,37 @@ class Outliner:
             )
             return a, b
 
-        order = (0, *(axis + 1 for axis in axes_in_memory(owner)))
-        parts = contraction((chunks, *owner.shape), owner.dtype, [length], factors, order)
-        assert isinstance(parts.source, Contraction)
-        parts.source.halves = source.halves
-        self.adopt(owner, parts)
+        parts = self._partial_sums(owner, source, chunks, [length], factors)
         at = list(map(Index.of, source.variables))
         return Map(source.variables, (ex.reduce("add", [chunks], lambda i: parts[[i, *at]]),))
+
+    def _product_in_shares(self, owner: Tensor, source: Contraction, count: int, axis: int) -> Map:
+        """Cuts one loop evenly, which leaves a window's indices as simple as they were."""
+        share = source.loops[axis].extent // count
+
+        def factors(at: tuple[Index, ...], summed: tuple[Index, ...]) -> tuple[Expr, Expr]:
+            place = *at[1:], *summed[:axis], at[0] * share + summed[axis], *summed[axis + 1 :]
+            a, b = (substitute(x, (*source.variables, *source.loops), place) for x in source.exprs)
+            return a, b
+
+        extents = resized([loop.extent for loop in source.loops], axis, share)
+        parts = self._partial_sums(owner, source, count, extents, factors)
+        first, *others = (parts[[i, *map(Index.of, source.variables)]] for i in range(count))
+        return Map(source.variables, (sum(others, first),))
+
+    def _partial_sums(
+        self,
+        owner: Tensor,
+        source: Contraction,
+        count: Dim,
+        extents: Sequence[Dim],
+        factors: Callable[[tuple[Index, ...], tuple[Index, ...]], tuple[Expr, Expr]],
+    ) -> Tensor:
+        order = (0, *(axis + 1 for axis in axes_in_memory(owner)))
+        parts = contraction((count, *owner.shape), owner.dtype, extents, factors, order)
+        assert isinstance(parts.source, Contraction)
+        parts.source.halves = source.halves
+        return self.adopt(owner, parts)
 
     def _fold_in_turns(self, owner: Tensor, loop: Expr, live: Expr) -> Expr:
         (count, value, _), (variable,) = loop.args, loop.binds

@@ -342,3 +342,15 @@ def fold(
     value = step(Index({variable: 1}), given("carry", start.type, variable))
     steps = index_value(limit) if count is None else apply("min", count, limit)
     return node("fold", start.type, (steps, start, value), binds=(variable,), data=sweeps or None)
+
+
+def scaling(value: Expr) -> tuple[Expr, float]:
+    """What a float is a constant times, and that constant. Otherwise itself, and 1."""
+    if value.type != "f32" or value.op not in ("mul", "div"):
+        return value, 1.0
+    inner, number = value.args
+    if value.op == "mul" and inner.op == "const":
+        inner, number = number, inner
+    if number.op != "const" or not number.constant:
+        return value, 1.0
+    return inner, float(number.constant) ** (1 if value.op == "mul" else -1)

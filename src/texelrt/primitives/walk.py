@@ -120,6 +120,16 @@ def definition(load: Expr) -> Expr | None:
     return substitute(source.value, source.variables, load.indices)
 
 
+def unscaled(load: Expr, reach: int = 4) -> tuple[Expr, float]:
+    """Looks through views and constant factors for another load, and what it is multiplied by."""
+    source = load.data.source if load.op == "load" and reach else None
+    if not isinstance(source, Map) or source.decodes or ex.scaling(source.value)[0].op != "load":
+        return load, 1.0
+    inner, number = ex.scaling(substitute(source.value, source.variables, load.indices))
+    inner, more = unscaled(inner, reach - 1)
+    return (inner, number * more) if inner.op == "load" and number * more != 1 else (load, 1.0)
+
+
 class Description:
     """Text that is equal for expressions that differ only in which tensors they read."""
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from texelrt.kernels.attention.common import Axes
 from texelrt.kernels.kernel import Capabilities
 from texelrt.kernels.sums import Split, Units
-from texelrt.kernels.tiles import Tile, runs_along_depth
+from texelrt.kernels.tiles import Tile, runs_along_depth, vectors_each
 from texelrt.kernels.tilings import CORE_REGISTERS, size_class
 from texelrt.primitives.tensor import Attention
 from texelrt.sizes.size import hint
@@ -34,9 +34,11 @@ class Blocking:
     outputs: int
     split: Split
     step: int = 0
+    turned: bool = False  # as in `Tiling`
 
     def __str__(self) -> str:
         split, step = self.split, f"_step{self.step}" * bool(self.step)
+        step += "_turned" * self.turned
         return f"{self.queries}x{self.outputs}x{self.keys}_by{split.rows}x{split.columns}x1{step}"
 
 
@@ -63,6 +65,7 @@ class Tiles:
 
     def __init__(self, head: Head, units: Units, blocking: Blocking) -> None:
         (m, n, k), step, ways = units.shape, blocking.step, head.along_depth
+        ways = (False,) * 3 if blocking.turned else ways
         channels, keys = step or _rounded_up(head.channels, k), step or blocking.keys
         self.numbered = Tile(m if units.subgroup and not units.quads else 0, n, 4)
         self.query = units.tile(blocking.queries, channels, ways[0]).moved(self.numbered.end)
@@ -73,7 +76,7 @@ class Tiles:
         self.value = self.value.moved(self.query.start if step else self.key.end)
         # In steps, the keys are done with by then. But matrix units stage their peaks there sooner.
         end = self.value.end if step and not units.subgroup else max(self.key.end, self.value.end)
-        self.weights = units.tile(blocking.queries, keys).moved(end)
+        self.weights = units.tile(blocking.queries, keys, not blocking.turned).moved(end)
         # A matrix of floats for each subgroup: in its own rows of the weights, if they are free.
         self.scratch = Tile(blocking.queries, keys // 2, 4, start=self.weights.start)
         if units.subgroup and not units.half_sums:
@@ -87,7 +90,7 @@ class Tiles:
         most = 16 * units.threads(blocking.split)  # results in an epilogue
         fitting = (s for s in strips[::-1] if s.size <= size and s.rows * s.depth <= most)
         self.strip = next(fitting, strips[0])
-        self.size = max(size, self.strip.size)
+        self.size = max(size, self.strip.size * bool(units.subgroup))
 
 
 def candidates(source: Attention, capabilities: Capabilities, units: Units) -> list[Blocking]:
@@ -95,12 +98,12 @@ def candidates(source: Attention, capabilities: Capabilities, units: Units) -> l
     axes, head = Axes(source), Head.of(source)
     size_class(axes.queries.extent)
     sizes = hint(axes.batch.extent), hint(axes.queries.extent), hint(axes.keys.extent)
-    return _ranked(head, capabilities, units, sizes)
+    return _ranked(head, capabilities, units, (*sizes, bool(source.bounds)))
 
 
 @functools.lru_cache(maxsize=64)  # each layer asks several times
 def _ranked(
-    head: Head, capabilities: Capabilities, units: Units, sizes: tuple[int, int, int]
+    head: Head, capabilities: Capabilities, units: Units, sizes: tuple[int, int, int, bool]
 ) -> list[Blocking]:
     fitting = _fitting(head, capabilities, units)
     if capabilities.emulated:  # where a longer kernel only takes longer to compile
@@ -133,7 +136,9 @@ def _all_blockings(head: Head, units: Units) -> Iterator[Blocking]:
         widths = dict.fromkeys(_rounded_up(-(-head.outputs // part), unit) for part in parts)
         for outputs, step in itertools.product(widths, (0, least, 2 * least, 4 * least)):
             if across * unit % (step or least) == 0:
-                yield Blocking(down * m * split.rows, across * unit, outputs, split, step)
+                turned = bool(step) and not units.subgroup and outputs * down > unit
+                for way in dict.fromkeys((False, turned)):
+                    yield Blocking(down * m * split.rows, across * unit, outputs, split, step, way)
 
 
 def _shared_bytes(head: Head, capabilities: Capabilities, units: Units, blocking: Blocking) -> int:
@@ -153,8 +158,8 @@ def _registers(head: Head, units: Units, blocking: Blocking) -> int:
     lines = blocking.queries // split.rows * (units.shape[1] if units.subgroup else 1)
     lines //= units.subgroup or 1
     query, key, value = (
-        -(-tile.rows * tile.depth // (tile.width * threads))
-        for tile in (tiles.query, tiles.key, tiles.value)
+        vectors_each(tile.rows * tile.depth // tile.width, threads, blocking.turned and way)
+        for tile, way in zip((tiles.query, tiles.key, tiles.value), head.along_depth, strict=True)
     )
     if blocking.step:  # fetched vectors and operands take turns
         passing = max(operands, more, 4 * (query + key), 4 * value) + 3 * (query + key + value)
@@ -172,6 +177,7 @@ def _time(
     batch: int,
     queries: int,
     keys: int,
+    is_masked: bool,
 ) -> float:
     """Only the ranking has a meaning. The weights are fitted to times on an H100."""
     split, threads, step = blocking.split, units.threads(blocking.split), blocking.step
@@ -192,8 +198,10 @@ def _time(
     barriers = 2 * (channels + columns) / step if step else 2
     work = rows * columns * (channels + outputs), rows * columns, loaded, reread, barriers * threads
     busy = sum(cost * amount for cost, amount in zip(costs, work, strict=False))
+    busy *= _TURNED if blocking.turned else 1
     waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
-    steps = math.ceil(keys / columns) + 2
+    # More queries together meet more keys that are masked for some of them.
+    steps = math.ceil(keys / columns) + 2 + is_masked * rows / columns
     return steps * (groups * busy + math.ceil(groups / resident) * waiting)
 
 
@@ -201,5 +209,6 @@ def _time(
 # wait there, and two for working alone.
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57)
 _QUAD_COSTS = (0.0014, 0.044, 0.022, 0.00049, 0.46, 360, 57, 0.26)
-_REGISTER_COSTS = (0.0013, 0.024, 0.18, 0.019, 0.1, 460, 200, 1.6)
+_REGISTER_COSTS = (0.0053, 0.025, 0.17, 0.0051, 0.12, 97, 210, 0.79)
+_TURNED = 0.88  # of the time that it takes otherwise
 _ROOMY = 1.3  # a compiler that is short of no registers takes more than a kernel needs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -44,14 +45,17 @@ class Softmax(ABC):
                 peak.set(b.apply("max", before, top))
                 factors.append(b.apply("exp", before - b.apply("max", before, top)))
                 total.set(total.get() * factors[-1])
-            lines = zip(self.result.lines(), factors, strict=True)
-            self.result.set_lines([[x * factor for x in line] for line, factor in lines])
+            self._scale_result(factors)
         weights = []
         for line, peak, total in zip(scores, self._peaks, self._totals, strict=True):
             level = peak.get()
             weights.append([b.apply("exp", score - level) for score in line])
             total.set(sum(weights[-1], total.get()))
         return weights
+
+    def _scale_result(self, factors: Sequence[Value]) -> None:
+        lines = zip(self.result.lines(), factors, strict=True)
+        self.result.set_lines([[x * factor for x in line] for line, factor in lines])
 
     def totals(self) -> list[Value]:
         return self._across("add", [total.get() for total in self._totals])
@@ -79,7 +83,7 @@ class Softmax(ABC):
 class InRegisters(Softmax):
     def __init__(self, scores: Sums, result: Sums, weights: Tile) -> None:
         super().__init__(scores, result, weights)
-        self._team = Team(self.context, scores.split.columns)
+        self._team = Team(self.context, scores.split.columns, scores.twins)
         self._rows = [first + i for first in scores.rows for i in range(4)]
 
     def places(self) -> list[tuple[Index, list[Index]]]:
@@ -90,9 +94,13 @@ class InRegisters(Softmax):
         context, tile = self.context, self.weights
         for j, column in enumerate(self.scores.columns):
             with self.b.when(context.index(column // tile.depth - part).eq(0)):
-                for row, line in zip(self._rows, weights, strict=True):
-                    at = context.index(tile.at(row, column % tile.depth))
-                    self.b.store(self.scores.memory, at, pack(context, line[4 * j : 4 * j + 4]))
+                for (i, row), k in itertools.product(enumerate(self.scores.rows), range(4)):
+                    unit = [line[4 * j :][:4] for line in weights[4 * i :][:4]]
+                    if tile.along_depth:
+                        at, values = tile.at(row + k, column % tile.depth), unit[k]
+                    else:
+                        at, values = tile.at(row, column % tile.depth + k), [x[k] for x in unit]
+                    self.b.store(self.scores.memory, context.index(at), pack(context, values))
 
     def _across(self, kind: str, values: list[Value]) -> list[Value]:
         return list(map(narrow, self._team.reduce(kind, "f32", values)))
@@ -106,6 +114,26 @@ class OnQuads(Softmax):
 
     def places(self) -> list[tuple[Index, list[Index]]]:
         return [(row, self.scores.line_columns()) for row in self.scores.line_rows()]
+
+    def weigh_with_no_branch(self, scores: Lines, gain: float) -> Lines:
+        """`weigh`, of the scores times a positive `gain`. The peaks stay without it."""
+        b, gain = self.b, gain * math.log2(math.e)
+        weights, factors, tops = [], [], self._across("peak", list(map(greatest, scores)))
+        for line, top, peak, total in zip(scores, tops, self._peaks, self._totals, strict=True):
+            before = peak.get()
+            level = b.apply("max", before, top)
+            factor, *mine = (b.apply("exp2", (x - level) * gain) for x in (before, *line))
+            peak.set(level)
+            total.set(b.apply("fma", total.get(), factor, reduce(Value.__add__, mine)))
+            weights.append(mine)
+            factors.append(factor)
+        self._scale_result(factors)
+        return weights
+
+    def scale_peaks(self, gain: float) -> None:
+        for peak in self._peaks:
+            level = peak.get()
+            peak.set(self.b.select(level > LOWEST, level * gain, level))
 
     def write(self, weights: Lines, part: Index) -> None:
         b, result, depths = self.b, self.result, self.result.depths(self.weights)

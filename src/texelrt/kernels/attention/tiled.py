@@ -12,8 +12,10 @@ from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.quads import QuadSums
-from texelrt.kernels.sums import MatrixSums, Units, write_out
+from texelrt.kernels.results import write_out
+from texelrt.kernels.sums import MatrixSums, Units
 from texelrt.kernels.tiles import Loader
+from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import BOUNDED_QUERIES, DOT, Attention
 from texelrt.shader.ir import Value
@@ -46,6 +48,32 @@ def schedule(
         corner = down * blocking.queries, across * blocking.outputs
         _Block(context, source, units, blocking, axes.batch.at(batch), corner).run(kernel)
     return context
+
+
+def _without_gain(score: Expr) -> tuple[Expr, float]:
+    """Another score, and the positive constant that makes this one from it."""
+    inner, number = ex.scaling(score)
+    if inner is score or not 2**-20 < number < 2**20:
+        return score, 1.0
+    inner, gain = _without_gain(inner)
+    return inner, gain * number
+
+
+class _Order:
+    """The tiles of a span, with those first whose keys are all among the `plain` ones."""
+
+    def __init__(self, span: tuple[Value, Value], plain: list[Value] | None, keys: int) -> None:
+        (self._first, end), b = span, span[0].builder
+        start, stop = plain or [b.const(0, "i32")] * 2
+        self._low = b.apply("max", (start + (keys - 1)) // keys, self._first)
+        high = b.apply("min", b.apply("max", stop, 0) // keys, end)  # a band may end before key 0
+        self.plain = b.apply("max", high - self._low, 0)
+        self.count = end - self._first
+
+    def tile(self, turn: Value) -> Value:
+        b, other = turn.builder, self._first + turn - self.plain
+        masked = b.select(other < self._low, other, other + self.plain)
+        return b.select(turn < self.plain, self._low + turn, masked)
 
 
 class _Block:
@@ -97,6 +125,8 @@ class _Block:
     def run(self, kernel: Kernel) -> None:
         if self.blocking.step:
             self._in_steps()
+        elif isinstance(self.softmax, OnQuads):
+            self._plain_tiles_first(self.softmax)
         else:
             self._fetching_ahead()
         for loader in self.queries, self.keys, self.values:
@@ -108,17 +138,8 @@ class _Block:
 
     def _fetching_ahead(self) -> None:
         context, b, tiles, memory = self.context, self.b, self.tiles, self.memory
-
-        def fetch_keys(step: Value) -> list[Value]:
-            inside = b.apply("min", step, context.size(self.steps - 1))
-            return self.keys.fetch(context.hold(inside, self.steps) * self.blocking.keys, _ZERO)
-
-        keys = fetch_keys(self.span[0])
-        self.queries.commit(memory, self.queries.fetch(self.corner[0], _ZERO))
-        if isinstance(self.scores, MatrixSums):
-            b.barrier()
-            self.scores.keep(tiles.query)
-            b.barrier()
+        keys = self.keys.fetch(self._start_of(self.span[0]), _ZERO)
+        self._take_queries()
         self.keys.commit(memory, keys)
         b.barrier()
         with b.loop(self.span[1], start=self.span[0], hint="rolled") as counter:
@@ -128,11 +149,72 @@ class _Block:
             self.scores.add_product(tiles.query, tiles.key)
             self.softmax.write(self._weights(start), _ZERO)
             self.values.commit(memory, values)
-            keys = fetch_keys(counter + 1)
+            keys = self.keys.fetch(self._start_of(counter + 1), _ZERO)
             b.barrier()
             self.result.add_product(tiles.weights, tiles.value)
             self.keys.commit(memory, keys)
             b.barrier()
+
+    def _plain_tiles_first(self, softmax: OnQuads) -> None:
+        """In two loops with no branch. Around one, NVIDIA's compiler copies every sum."""
+        b, source, key = self.b, self.source, self.source.loops[0]
+        is_whole = not source.bounds and is_multiple(key.extent, self.blocking.keys)
+        has_plain = bool(source.bounds) or key not in source.score.free
+        # A second loop is not worth its time in the compiler where there are so few tiles.
+        has_plain &= is_whole or hint(self.steps) > 2
+        order = _Order(self.span, self.plain if has_plain else None, self.blocking.keys)
+        zero = b.const(0, "i32")
+        operands = self._fetch(order.tile(zero))
+        self._take_queries()
+        self._commit(operands)
+        if has_plain:
+            score, gain = _without_gain(source.plain_score)
+            self._sweep(softmax, order, (zero, order.plain), score, gain)
+            softmax.scale_peaks(gain)
+        if not (has_plain and is_whole):
+            self._sweep(softmax, order, (order.plain, order.count), source.score, None)
+
+    def _sweep(
+        self,
+        softmax: OnQuads,
+        order: _Order,
+        turns: tuple[Value, Value],
+        score: Expr,
+        gain: float | None,
+    ) -> None:
+        """Only plain tiles have a `gain`."""
+        b, tiles = self.b, self.tiles
+        with b.loop(turns[1], start=turns[0], hint="rolled") as turn:
+            operands = self._fetch(order.tile(turn + 1))
+            self.scores.clear()
+            self.scores.add_product(tiles.query, tiles.key)
+            start = None if gain else self._start_of(order.tile(turn))
+            scores = self._apply(score, self.scores.lines(), start)
+            softmax.write(softmax.weigh_with_no_branch(scores, gain or 1.0), _ZERO)
+            self.result.add_product(tiles.weights, tiles.value)
+            b.barrier()
+            self._commit(operands)
+
+    def _start_of(self, tile: Value) -> Index:
+        """Its first key. A tile past the end, which is only fetched, repeats the last."""
+        inside = self.b.apply("min", tile, self.context.size(self.steps - 1))
+        return self.context.hold(inside, self.steps) * self.blocking.keys
+
+    def _fetch(self, tile: Value) -> tuple[list[Value], list[Value]]:
+        start = self._start_of(tile)
+        return self.keys.fetch(start, _ZERO), self.values.fetch(self.corner[1], start)
+
+    def _commit(self, operands: tuple[list[Value], list[Value]]) -> None:
+        self.keys.commit(self.memory, operands[0])
+        self.values.commit(self.memory, operands[1])
+        self.b.barrier()
+
+    def _take_queries(self) -> None:
+        self.queries.commit(self.memory, self.queries.fetch(self.corner[0], _ZERO))
+        if isinstance(self.scores, MatrixSums):
+            self.b.barrier()
+            self.scores.keep(self.tiles.query)
+            self.b.barrier()
 
     def _in_steps(self) -> None:
         context, b, tiles, step = self.context, self.b, self.tiles, self.blocking.step
