@@ -9,8 +9,8 @@ from texelrt.kernels import straight
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.kernel import Capabilities, Kernel, moving
 from texelrt.kernels.quads import QuadSums
-from texelrt.kernels.results import write_out
-from texelrt.kernels.sums import Split, Sums, Units
+from texelrt.kernels.results import write_from_registers, write_in_strips
+from texelrt.kernels.sums import RegisterSums, Split, Sums, Units
 from texelrt.kernels.tiles import Axis, Loader, Tile, runs_along_depth
 from texelrt.primitives.tensor import Primitive
 from texelrt.shader.ir import Memory, Value, is_buffer_load
@@ -103,7 +103,10 @@ def schedule(
         else:
             sums = units.sums(context, memory, *shape)
             _multiply(context, memory, sums, (Loader(*left), right), corner, tiling)
-        write_out(kernel, sums, tiling.strip(units), outer, axes, corner)
+        if isinstance(sums, RegisterSums) and tiling.split.depth == 1:
+            write_from_registers(kernel, sums, outer, axes, corner)
+        else:
+            write_in_strips(kernel, sums, tiling.strip(units), outer, axes, corner)
     return context
 
 

@@ -1,4 +1,7 @@
-"""Takes a workgroup's finished sums through the epilogue, and into memory."""
+"""Takes a workgroup's finished sums through the epilogue, and into memory.
+
+They go a part at a time, so that a shader has one copy of the epilogue.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +14,7 @@ from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index, unflatten
 
 
-def write_out(
-    kernel: Kernel,
-    sums: Sums,
-    strip: Tile,
-    outer: Lane,
-    axes: tuple[Axis, Axis],
-    corner: tuple[Index, Index],
-) -> None:
-    """A part at a time, with one copy of the epilogue."""
-    if isinstance(sums, RegisterSums) and sums.split.depth == 1:
-        _from_registers(kernel, sums, outer, axes, corner)
-    else:
-        _in_strips(kernel, sums, strip, outer, axes, corner)
-
-
-def _from_registers(
+def write_from_registers(
     kernel: Kernel,
     sums: RegisterSums,
     outer: Lane,
@@ -54,7 +42,7 @@ def _from_registers(
         epilogue.write([[variable.get() for variable in line] for line in chosen])
 
 
-def _in_strips(
+def write_in_strips(
     kernel: Kernel,
     sums: Sums,
     strip: Tile,

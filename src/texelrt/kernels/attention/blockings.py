@@ -90,7 +90,7 @@ class Tiles:
         most = 16 * units.threads(blocking.split)  # results in an epilogue
         fitting = (s for s in strips[::-1] if s.size <= size and s.rows * s.depth <= most)
         self.strip = next(fitting, strips[0])
-        self.size = max(size, self.strip.size * bool(units.subgroup))
+        self.size = max(size, self.strip.size)
 
 
 def candidates(source: Attention, capabilities: Capabilities, units: Units) -> list[Blocking]:

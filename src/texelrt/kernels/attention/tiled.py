@@ -12,7 +12,7 @@ from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Emitter, Lane
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.quads import QuadSums
-from texelrt.kernels.results import write_out
+from texelrt.kernels.results import write_in_strips
 from texelrt.kernels.sums import MatrixSums, Units
 from texelrt.kernels.tiles import Loader
 from texelrt.primitives import expr as ex
@@ -134,7 +134,7 @@ class _Block:
         rows = zip(self.result.lines(), self.softmax.totals(), strict=True)
         self.result.set_lines([normalized(self.source, *row) for row in rows])
         axes = self.axes.queries, self.axes.outputs
-        write_out(kernel, self.result, self.tiles.strip, self.outer, axes, self.corner)
+        write_in_strips(kernel, self.result, self.tiles.strip, self.outer, axes, self.corner)
 
     def _fetching_ahead(self) -> None:
         context, b, tiles, memory = self.context, self.b, self.tiles, self.memory
