@@ -1,8 +1,8 @@
 """The mean and variance of groups of channels, for `x` of [batch, channels, ...].
 
 A small group is one row of its reader's kernel. A large one is read once, in runs of pixels, each
-of which sums its deviations from its own first value. That value is one of a few hundred at most,
-so it is near enough to their mean that nothing much cancels.
+of which sums its deviations from the median of its first three values. That is one of a few
+hundred at most, and no lone outlier, so it is near enough to their mean that little cancels.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Need, Tensor, tensor
 from texelrt.primitives.types import FLOAT32
-from texelrt.sizes.index import Index, unflatten
+from texelrt.sizes.index import Index, IndexLike, unflatten
 from texelrt.sizes.size import Dim, ceil_div, hint, product, same
 
 _LARGE_PLANE = 256
@@ -80,17 +80,21 @@ def _of_runs(x: Tensor, length: int) -> Tensor:
     pixels = product(space)
 
     def both(n: Index, run: Index, c: Index) -> list[Expr]:
+        def value(step: IndexLike, beyond: Expr) -> Expr:
+            at = run * length + step
+            return ex.masked(ex.less(at, pixels), x[[n, c, *unflatten(at, space)]], beyond)
+
         first = x[[n, c, *unflatten(run * length, space)]]
+        pivot = _median(first, value(1, first), value(2, first))
 
         def off(step: Index) -> Expr:
-            at = run * length + step
-            return ex.masked(ex.less(at, pixels), x[[n, c, *unflatten(at, space)]], first) - first
+            return value(step, pivot) - pivot
 
         offs = ex.reduce("add", [length], off)
         squares = ex.reduce("add", [length], lambda step: _square(off(step)))
         shift = offs / _count(pixels, run, length)
         spread = ex.fma(-shift, offs, squares)
-        return [first + shift, ex.select(spread < 0, 0.0, spread)]
+        return [pivot + shift, ex.select(spread < 0, 0.0, spread)]
 
     runs = compose.side_by_side([batch, ceil_div(pixels, length), channels], FLOAT32, both)
     return compose.needing(Need.ITSELF, runs)
@@ -98,6 +102,10 @@ def _of_runs(x: Tensor, length: int) -> Tensor:
 
 def _count(pixels: Dim, run: Index, length: int) -> Expr:
     return ex.apply("min", ex.index_value(pixels - run * length), length).cast("f32")
+
+
+def _median(a: Expr, b: Expr, c: Expr) -> Expr:
+    return ex.apply("max", ex.apply("min", a, b), ex.apply("min", ex.apply("max", a, b), c))
 
 
 def _square(value: Expr) -> Expr:
