@@ -65,7 +65,8 @@ def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Ar
         tiling = Tiling(rows, columns, CHUNK * chunks * split.depth, split, straight=True)
         left = 16 * max(units.tile(rows, tiling.depth, way).size for way in (True, False))
         shared = max(left, 16 * tiling.staged_vectors(units))
-        if down * across <= _MOST_UNITS and shared <= capabilities.shared_bytes:
+        # Joining partial sums takes registers that the largest share does not leave.
+        if down * across + (split.depth > 1) <= _MOST_UNITS and shared <= capabilities.shared_bytes:
             tilings.append(tiling)
             table.append(
                 (rows, columns, tiling.depth, split.rows, split.columns, split.depth, shared, left)
@@ -132,8 +133,8 @@ def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
     alone += (parts > 1) * rows / (16 * down) * strip
     alone += (for_left * left + for_right * right) / subgroups
     busy = np.ceil(groups * subgroups / 4) * 4 / subgroups * np.dot(_BUSY, amounts)
-    times = np.hypot(busy, np.ceil(groups / resident) * alone) * np.where(depth < 64, _SHALLOW, 1)
-    return np.asarray(times * np.where(_is_doubled(work, table, capabilities), _DOUBLED, 1))
+    times = np.hypot(busy, np.ceil(groups / resident) * alone)
+    return np.asarray(times * np.where(depth < 64, _SHALLOW, 1))
 
 
 # Fitted to about 3,800 tilings on an H100, timed inside whole models: a product that is repeated
@@ -144,4 +145,4 @@ def _times(work: Work, table: Array, capabilities: Capabilities) -> Array:
 _BUSY = (0.05, 0.09, 0.028, 0.048, 0.017, 0.083, 0.22, 9.8, 0.052, 0.031, 0.041, 0.0011, 0.094)
 _ALONE = (0.098, 0.33, 0.52, 0.25, 0.0017, 0.058, 0.097, 1.5, 0.081, 0.081, 0.024, 0.03, 0.25)
 _WAITS = (760, 100, 210, 0.48, 0.41)
-_SHALLOW, _DOUBLED = 1.1, 0.95  # of the whole time
+_SHALLOW = 1.1  # of the whole time

@@ -69,18 +69,19 @@ class _Model(NamedTuple):
     strip_with_residual: float
 
 
-# Fitted to about 3,500 timed tilings of the benchmarks' products on an H100.
+# Fitted to about 3,500 timed tilings of the benchmarks' products on an H100, and in registers to as
+# many on an H200, which has the same cores.
 _MATRIX_MODEL = _Model(
     _Costs(0.018, 0.31, 0.13, 0, 0.071, 0.36, 0.00096, 0.022, 0.6),
     _Costs(0.079, 0.057, 0, 0.043, 0.012, 2.4, 0.067, 0),
     *(110, 500, 63, 6800),
 )
 _REGISTER_MODEL = _Model(
-    _Costs(11, 0.11, 0.2, 0.044, 0.094, 0.019, 0.0014, 0.044),
-    _Costs(39, 0.8, 0.031, 0.14, 0.056, 1.6, 1.2, 0.029),
-    *(3300, 400, 66, 100),
+    _Costs(7.3, 0.071, 0.2, 0.21, 0.07, 0.0092, 0.0015, 0.045),
+    _Costs(77, 0.96, 0.028, 0.13, 0.054, 1.2, 0.34, 0.029),
+    *(720, 280, 55, 77),
 )
-_TURNED = 0.99  # of the time that it takes otherwise
+_TURNED = 0.9  # of the time that it takes otherwise
 # On a CPU, moving a vector costs far more than multiplying it, and nothing waits.
 _EMULATED_MODEL = _Model(_Costs(10, 3, 0, 0, 1, 1, 0, 0), _Costs(*[0] * 8), *(0, 0, 0, 0))
 
@@ -257,5 +258,7 @@ def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -
     strips = rows / (down * units.shape[0])
     alone = model.start + steps * model.step + np.dot(model.alone, amounts) * 32 / threads
     alone += strips * (model.strip + work.has_residual * model.strip_with_residual)
-    times = np.hypot(groups * np.dot(model.busy, amounts), np.ceil(groups / resident) * alone)
+    waves = np.maximum(1, groups / resident)
+    waves = np.ceil(waves) if capabilities.counts_cores else waves
+    times = np.hypot(groups * np.dot(model.busy, amounts), waves * alone)
     return np.asarray(times * np.where(turned, _TURNED, 1))

@@ -179,7 +179,7 @@ def _time(
     keys: int,
     is_masked: bool,
 ) -> float:
-    """Only the ranking has a meaning. The weights are fitted to times on an H100."""
+    """Only the ranking has a meaning. The weights are fitted to times on an H100 or H200."""
     split, threads, step = blocking.split, units.threads(blocking.split), blocking.step
     channels = _rounded_up(head.channels, step or units.shape[2])
     rows, columns, outputs = blocking.queries, blocking.keys, blocking.outputs
