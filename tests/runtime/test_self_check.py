@@ -16,7 +16,7 @@ from texelrt.backends import choose_device, shaders
 from texelrt.backends.base import Device
 from texelrt.backends.faults import LostDevice
 from texelrt.backends.vulkan import engine
-from texelrt.kernels import sums
+from texelrt.kernels import results
 from texelrt.runtime import self_check
 from texelrt.shader.builder import Builder
 
@@ -170,7 +170,7 @@ def test_a_sound_device_passes_with_every_path_in_use(monkeypatch, capsys):
 def test_integer_products_need_matrix_units_whose_sums_are_exact(monkeypatch, drops_a_bit):
     if "cooperative_matrix" not in choose_device("vulkan", None).features:
         pytest.skip("this device has no matrix units")
-    read, target = sums.read_floats, engine._target
+    read, target = results.read_floats, engine._target
 
     def coarse(context, *place):
         mask = 0xFFFFFFFE if context.b.subgroup else 0xFFFFFFFF
@@ -182,7 +182,7 @@ def test_integer_products_need_matrix_units_whose_sums_are_exact(monkeypatch, dr
 
     monkeypatch.setattr(engine, "_target", wide)
     if drops_a_bit:
-        monkeypatch.setattr(sums, "read_floats", coarse)
+        monkeypatch.setattr(results, "read_floats", coarse)
         monkeypatch.setattr(engine, "quads_of", lambda *_: None)  # which would not read so
     a, b = np.random.default_rng(0).integers(240, 256, (2, 256, 256), np.uint8)
     model = parse("g (uint8[256, 256] a) => (int32[256, 256] y) { y = MatMulInteger (a, b) }", b=b)

@@ -45,10 +45,8 @@ class Tiling:
     doubled: bool = False  # whether two left tiles take turns, which saves a barrier
 
     def __str__(self) -> str:
-        split, kind = (
-            self.split,
-            "_straight" * self.straight + "_turned" * self.turned + "_doubled" * self.doubled,
-        )
+        kind = "_straight" * self.straight + "_turned" * self.turned + "_doubled" * self.doubled
+        split = self.split
         size = f"{self.rows}x{self.columns}x{self.depth}"
         return f"{size}_by{split.rows}x{split.columns}x{split.depth}{kind}"
 
@@ -57,9 +55,8 @@ class Tiling:
 
     def shared_vectors(self, units: Units, product: Product) -> int:
         a, b = self.tiles(units, product)
-        return max(
-            a.size * (1 + self.doubled) + b.size * (not self.straight), self.staged_vectors(units)
-        )
+        operands = a.size * (1 + self.doubled) + b.size * (not self.straight)
+        return max(operands, self.staged_vectors(units))
 
     def staged_vectors(self, units: Units) -> int:
         """For the sums, on their way out."""
