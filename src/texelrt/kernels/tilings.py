@@ -70,14 +70,15 @@ class _Model(NamedTuple):
 
 
 # Fitted to about 3,500 timed tilings of the benchmarks' products on an H100, and in registers to as
-# many on an H200, which has the same cores.
+# many on an H200, which has the same cores. There a reread costs more than the fit's 0.07, which
+# would give AMD's GPUs smaller tiles and more instructions.
 _MATRIX_MODEL = _Model(
     _Costs(0.018, 0.31, 0.13, 0, 0.071, 0.36, 0.00096, 0.022, 0.6),
     _Costs(0.079, 0.057, 0, 0.043, 0.012, 2.4, 0.067, 0),
     *(110, 500, 63, 6800),
 )
 _REGISTER_MODEL = _Model(
-    _Costs(7.3, 0.071, 0.2, 0.21, 0.07, 0.0092, 0.0015, 0.045),
+    _Costs(7.3, 0.071, 0.2, 0.21, 0.1, 0.0092, 0.0015, 0.045),
     _Costs(77, 0.96, 0.028, 0.13, 0.054, 1.2, 0.34, 0.029),
     *(720, 280, 55, 77),
 )
