@@ -15,7 +15,7 @@ from texelrt.kernels.products import Product, Tiling
 from texelrt.kernels.sums import Split, Units
 from texelrt.kernels.tiles import vectors_each
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.types import Array
+from texelrt.primitives.types import FLOAT16, Array
 from texelrt.primitives.walk import largest_load, nodes
 from texelrt.sizes.size import Dim, hint, roughly
 
@@ -69,14 +69,14 @@ class _Model(NamedTuple):
     strip_with_residual: float
 
 
-# Fitted to about 3,500 timed tilings of the benchmarks' products on an H100, and in registers to as
-# many on an H200, which has the same cores. There a reread costs more than the fit's 0.07, which
-# would give AMD's GPUs smaller tiles and more instructions.
+# Fitted to about 3,500 timed tilings of the benchmarks' products on an H100.
 _MATRIX_MODEL = _Model(
     _Costs(0.018, 0.31, 0.13, 0, 0.071, 0.36, 0.00096, 0.022, 0.6),
     _Costs(0.079, 0.057, 0, 0.043, 0.012, 2.4, 0.067, 0),
     *(110, 500, 63, 6800),
 )
+# This one to as many on an H200, which has the same cores. The fit's 0.07 for a reread would give
+# AMD's GPUs small tiles and more instructions.
 _REGISTER_MODEL = _Model(
     _Costs(7.3, 0.071, 0.2, 0.21, 0.1, 0.0092, 0.0015, 0.045),
     _Costs(77, 0.96, 0.028, 0.13, 0.054, 1.2, 0.34, 0.029),
@@ -104,7 +104,8 @@ class Work(NamedTuple):
     has_residual: bool  # a load for each result
     has_window: bool  # and so a border test in each address
     is_plain: bool  # whether the right operand is used as it is loaded
-    quantized: tuple[bool, bool] = False, False  # of the two operands
+    quantized: tuple[bool, bool]  # of the two operands
+    reads_halves: bool  # whether both are stored so
 
     @staticmethod
     def of(kernel: Kernel, product: Product) -> Work:
@@ -120,6 +121,7 @@ class Work(NamedTuple):
             len(product.depth.variables) > 1,
             product.b.op == "load",
             (_is_quantized(product.a), _is_quantized(product.b)),
+            _is_in_halves(product.a) and _is_in_halves(product.b),
         )
 
 
@@ -132,7 +134,9 @@ def candidates(
 
 @functools.lru_cache(maxsize=256)  # layers repeat
 def _ranked(work: Work, capabilities: Capabilities, units: Units) -> list[Tiling]:
-    tilings, table = _fitting(capabilities, units)
+    # Unpacking halves turns them at no cost, where floats would each take a move.
+    turns = work.reads_halves and not (units.subgroup or capabilities.emulated)
+    tilings, table = _fitting(capabilities, units, turns)
     sizes = np.array([work.rows, work.columns, work.depth])
     times = _times(work, table, capabilities, units)
     # Tiles that are mostly padding come last, but a small device may have no others.
@@ -142,10 +146,10 @@ def _ranked(work: Work, capabilities: Capabilities, units: Units) -> list[Tiling
 
 
 @functools.cache
-def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Array]:
+def _fitting(capabilities: Capabilities, units: Units, turns: bool) -> tuple[list[Tiling], Array]:
     """The tilings, and a row of numbers for each."""
     tilings, rows = [], []
-    for tiling in _all_tilings(capabilities, units):
+    for tiling in _all_tilings(capabilities, units, turns):
         split, threads = tiling.split, units.threads(tiling.split)
         vectors = (tiling.rows + tiling.columns) * tiling.depth / units.width
         registers = 1.25 * tiling.rows * tiling.columns * split.depth + 6 * vectors + 32 * threads
@@ -177,7 +181,7 @@ def _fitting(capabilities: Capabilities, units: Units) -> tuple[list[Tiling], Ar
     return tilings, np.array(rows)
 
 
-def _all_tilings(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
+def _all_tilings(capabilities: Capabilities, units: Units, turns: bool) -> Iterator[Tiling]:
     m, n, k = units.shape
     splits, shares = _ON_MATRIX_UNITS if units.subgroup else _IN_REGISTERS
     depths = [1, 2, 4, 8]
@@ -188,7 +192,7 @@ def _all_tilings(capabilities: Capabilities, units: Units) -> Iterator[Tiling]:
         rows, columns = split.rows * down * m, split.columns * across * n
         strips = 1 if capabilities.unrolls else across
         tiling = Tiling(rows, columns, split.depth * steps * k, split, strips)
-        can_turn = down * across >= 4 and not (units.subgroup or capabilities.emulated)
+        can_turn = turns and down * across >= 4
         yield _maybe_turned(tiling, capabilities, units) if can_turn else tiling
 
 
@@ -232,6 +236,11 @@ def _shared_bytes(tiling: Tiling, units: Units) -> int:
 def _is_quantized(operand: Expr) -> bool:
     load = largest_load([operand])
     return load is not None and load.data.type != "f32"
+
+
+def _is_in_halves(operand: Expr) -> bool:
+    load = largest_load([operand])
+    return load is not None and load.data.storage.dtype == FLOAT16
 
 
 def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -> Array:

@@ -67,7 +67,8 @@ def _from_runs(x: Tensor, groups: Dim, finish: _Finish) -> list[Tensor]:
 
             return ex.reduce("add", [runs.shape[1], each], at) / (pixels * each)
 
-        whole = averaged(lambda count, mean, _: count * mean)
+        near = runs[n, 0, group * each, 0]  # a long sum of large means would lose their digits
+        whole = near + averaged(lambda count, mean, _: count * (mean - near))
         variance = averaged(lambda count, mean, more: ex.fma(count, _square(mean - whole), more))
         return [whole, finish(variance)]
 

@@ -98,7 +98,8 @@ def candidates(source: Attention, capabilities: Capabilities, units: Units) -> l
     axes, head = Axes(source), Head.of(source)
     size_class(axes.queries.extent)
     sizes = hint(axes.batch.extent), hint(axes.queries.extent), hint(axes.keys.extent)
-    return _ranked(head, capabilities, units, (*sizes, bool(source.bounds)))
+    slants = any(source.variables[-2] in bound.free for bound in source.bounds)
+    return _ranked(head, capabilities, units, (*sizes, slants))
 
 
 @functools.lru_cache(maxsize=64)  # each layer asks several times
@@ -177,7 +178,7 @@ def _time(
     batch: int,
     queries: int,
     keys: int,
-    is_masked: bool,
+    slants: bool,
 ) -> float:
     """Only the ranking has a meaning. The weights are fitted to times on an H100 or H200."""
     split, threads, step = blocking.split, units.threads(blocking.split), blocking.step
@@ -200,15 +201,18 @@ def _time(
     busy = sum(cost * amount for cost, amount in zip(costs, work, strict=False))
     busy *= _TURNED if blocking.turned else 1
     waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
-    # More queries together meet more keys that are masked for some of them.
-    steps = math.ceil(keys / columns) + 2 + is_masked * rows / columns
+    # A mask that slants leaves about half of the keys, and a ragged edge as wide as the queries.
+    # Only on quads are the tiles of that edge slower by enough to matter.
+    visited = keys / 2 + _EDGE * rows if slants and units.quads else keys
+    steps = math.ceil(visited / columns) + costs[8]
     return steps * (groups * busy + math.ceil(groups / resident) * waiting)
 
 
 # For a multiply-add, a score, a value loaded, a value reread, each invocation at a barrier, the
-# wait there, and two for working alone.
-_MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57)
-_QUAD_COSTS = (0.0014, 0.044, 0.022, 0.00049, 0.46, 360, 57, 0.26)
-_REGISTER_COSTS = (0.0053, 0.025, 0.17, 0.0051, 0.12, 97, 210, 0.79)
+# wait there, two for working alone, and the steps that starting and ending are worth.
+_MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57, 2)
+_QUAD_COSTS = (0.0015, 0.019, 0.047, 0.0027, 0.84, 44, 93, 0.18, 0.47)
+_REGISTER_COSTS = (0.0053, 0.025, 0.17, 0.0051, 0.12, 97, 210, 0.79, 2)
+_EDGE = 1.2
 _TURNED = 0.88  # of the time that it takes otherwise
 _ROOMY = 1.3  # a compiler that is short of no registers takes more than a kernel needs
