@@ -13,9 +13,8 @@ from texelrt.kernels.products import Product, Tiling
 from texelrt.kernels.straight import CHUNK, SHORT_EPILOGUE
 from texelrt.kernels.sums import Split, Units
 from texelrt.kernels.tiles import runs_along_depth
-from texelrt.kernels.tilings import CORE_REGISTERS, Work
-from texelrt.primitives.types import FLOAT16, Array
-from texelrt.primitives.walk import largest_load
+from texelrt.kernels.tilings import CORE_REGISTERS, Work, is_in_halves
+from texelrt.primitives.types import Array
 
 _SPLITS = [
     Split(*map(int, text))
@@ -27,8 +26,7 @@ _MOST_UNITS = 16  # of a subgroup
 
 def suits(product: Product, units: Units) -> bool:
     """Floats would take too many registers on their way, and quantized weights too many loads."""
-    load = largest_load([product.b])
-    if not units.quads or load is None or load.data.storage.dtype != FLOAT16:
+    if not (units.quads and is_in_halves(product.b)):
         return False
     return runs_along_depth(product.b, product.columns, product.depth)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.products import Product, Tiling
+from texelrt.kernels.storage import Linear
 from texelrt.kernels.sums import Split, Units
 from texelrt.kernels.tiles import vectors_each
 from texelrt.primitives.expr import Expr
@@ -121,7 +122,7 @@ class Work(NamedTuple):
             len(product.depth.variables) > 1,
             product.b.op == "load",
             (_is_quantized(product.a), _is_quantized(product.b)),
-            _is_in_halves(product.a) and _is_in_halves(product.b),
+            is_in_halves(product.a) and is_in_halves(product.b),
         )
 
 
@@ -238,9 +239,11 @@ def _is_quantized(operand: Expr) -> bool:
     return load is not None and load.data.type != "f32"
 
 
-def _is_in_halves(operand: Expr) -> bool:
+def is_in_halves(operand: Expr) -> bool:
+    """Whether it comes from a buffer of them."""
     load = largest_load([operand])
-    return load is not None and load.data.storage.dtype == FLOAT16
+    storage = None if load is None else load.data.storage
+    return isinstance(storage, Linear) and storage.dtype == FLOAT16
 
 
 def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -> Array:
