@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from ctypes.util import find_library
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,16 +58,19 @@ def set_up_drivers():
         apt_install("GL ES driver", ["libegl1", "libegl-mesa0", "libgles2", "libgl1-mesa-dri"])
 
 
-def set_up_python(extra):
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
-    stamp = VENV / f"texelrt-{extra}.stamp"
-    if stamp.exists() and stamp.read_text() == wanted:
-        return
+def set_up_venv():
     if not shutil.which("pip", path=BIN):
         if not find_spec("ensurepip"):  # Debian and Ubuntu ship it apart from Python
             apt_install("venv module", [f"python3.{sys.version_info.minor}-venv"])
         if not succeeds(sys.executable, "-m", "venv", VENV):
             sys.exit(f"Could not create {VENV}")
+
+
+def set_up_python(extra):
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    stamp = VENV / f"texelrt-{extra}.stamp"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
     say(f"Installing texelrt[{extra}] into {VENV}")
     pip = [BIN / "python", "-m", "pip", "--disable-pip-version-check"]
     if not succeeds(*pip, "install", "--quiet", "--no-compile", "--editable", f".[{extra}]"):
@@ -138,19 +142,29 @@ def set_up_browser():
 
 
 def demo(arguments):
+    set_up_venv()
     set_up_python("demo")
     if sys.platform == "linux":
         set_up_drivers()
     return 0 if succeeds(BIN / "texelrt", "demo", *arguments) else 1
 
 
-def test(arguments):
-    set_up_python("dev")
+def set_up_tests():
+    """Returns their environment. pip and the other installers each keep one core busy."""
+    set_up_venv()
     env = dict(os.environ)
-    if sys.platform == "linux":
-        set_up_drivers()
-        env = set_up_shader_tools()
-    set_up_browser()
+    with ThreadPoolExecutor() as pool:
+        pip = pool.submit(set_up_python, "dev")
+        if sys.platform == "linux":
+            set_up_drivers()
+            env = set_up_shader_tools()
+        set_up_browser()
+        pip.result()
+    return env
+
+
+def test(arguments):
+    env = set_up_tests()
     env["PATH"] = f"{BIN}{os.pathsep}{env['PATH']}"
     # Tests start many processes, and one that finds no bytecode compiles PyTorch's source again.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
