@@ -5,13 +5,30 @@ They go a part at a time, so that a shader has one copy of the epilogue.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+
 from texelrt.kernels.context import ShaderContext
 from texelrt.kernels.emit import Lane
 from texelrt.kernels.kernel import Kernel
 from texelrt.kernels.sums import RegisterSums, Sums
 from texelrt.kernels.tiles import Axis, Epilogue, Place, Tile, read_floats
+from texelrt.shader.builder import Variable
 from texelrt.shader.ir import Value
 from texelrt.sizes.index import Index, unflatten
+
+
+def take_turn(
+    counter: Value,
+    turns: int,
+    chosen: Sequence[Sequence[Variable]],
+    part: Callable[[int], Iterable[Iterable[Value]]],
+) -> None:
+    """Sets `chosen` to this turn's `part` of the sums: registers cannot be indexed at run time."""
+    for turn in range(turns):
+        with counter.builder.when(counter.eq(turn)):
+            for variables, values in zip(chosen, part(turn), strict=True):
+                for variable, value in zip(variables, values, strict=True):
+                    variable.set(value)
 
 
 def write_from_registers(
@@ -32,13 +49,7 @@ def write_from_registers(
         column = corner[1] + sums.columns[0] + across * (4 * split.columns)
         places = [(row + at, column, b.const(True, "bool")) for at in range(4)]
         epilogue = Epilogue(context, kernel, outer, axes, places, 4)
-        for which in range(units):
-            with b.when(counter.eq(which)):
-                for variables, line in zip(
-                    chosen, sums.unit(*divmod(which, counts[1])), strict=True
-                ):
-                    for variable, value in zip(variables, line, strict=True):
-                        variable.set(value)
+        take_turn(counter, units, chosen, lambda at: sums.unit(*divmod(at, counts[1])))
         epilogue.write([[variable.get() for variable in line] for line in chosen])
 
 

@@ -11,12 +11,13 @@ fetched.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from texelrt.kernels.emit import Lane
 from texelrt.kernels.kernel import Kernel
 from texelrt.kernels.quads import QuadSums
+from texelrt.kernels.results import take_turn
 from texelrt.kernels.tiles import Axis, Epilogue, Loader
 from texelrt.primitives.walk import nodes
 from texelrt.shader.ir import Memory, Value, is_buffer_load
@@ -132,6 +133,10 @@ def write_out(
     each = max(n for n in range(1, down + 1) if down % n == 0 and (n == 1 or n * across <= most))
     chosen = [[b.variable(sums.zero) for _ in range(across)] for _ in range(each)]
     first_column = corner[1] + sums.right * (16 * across) + sums.member * run
+
+    def part(turn: int) -> list[Iterator[Value]]:
+        return [(unit.get() for unit in row) for row in sums.sums[turn * each :][:each]]
+
     with b.loop(down // each) as counter:
         skipped = context.hold(counter, down // each) * (each * 16 * sums.split.rows)
         places = [
@@ -140,10 +145,6 @@ def write_out(
             for column in range(0, 16 * across, 4 * run)
         ]
         epilogue = Epilogue(context, kernel, outer, axes, places, run)
-        for which in range(down // each):
-            with b.when(counter.eq(which)):
-                for variables, row in zip(chosen, sums.sums[which * each :], strict=False):
-                    for variable, unit in zip(variables, row, strict=True):
-                        variable.set(unit.get())
+        take_turn(counter, down // each, chosen, part)
         lines = [line for row in chosen for line in sums.lines_of([x.get() for x in row])]
         epilogue.write(line[at : at + run] for line in lines for at in range(0, len(line), run))

@@ -145,11 +145,8 @@ class Loader:
         return (line, along) if self.tile.along_depth else (along, line)
 
     def _block(self, share: Index) -> tuple[Index, Index]:
-        share, down, deep = (
-            self.context.clamped(share, self.count),
-            self.tile.rows // 4,
-            self.tile.depth // 4,
-        )
+        share = self.context.clamped(share, self.count)
+        down, deep = self.tile.rows // 4, self.tile.depth // 4
         if down % 4 or deep % 2:
             return share // deep * 4, share % deep * 4
         # Eight invocations store together, and two by four blocks lie in different banks.

@@ -114,16 +114,17 @@ def _ranked(
 
 @functools.cache
 def _fitting(head: Head, capabilities: Capabilities, units: Units) -> list[Blocking]:
-    possible = [
-        blocking
-        for blocking in _all_blockings(head, units)
-        if 32 <= units.threads(blocking.split) <= capabilities.invocations
-        and _shared_bytes(head, capabilities, units, blocking)
-        <= capabilities.shared_for(units.threads(blocking.split))
-        and _registers(head, units, blocking) * units.threads(blocking.split) <= CORE_REGISTERS
-    ]
-    least = min((_registers(head, units, blocking) for blocking in possible), default=0)
-    return [x for x in possible if _registers(head, units, x) <= max(least, capabilities.registers)]
+    needs: dict[Blocking, int] = {}  # registers
+    for blocking in _all_blockings(head, units):
+        threads = units.threads(blocking.split)
+        if not 32 <= threads <= capabilities.invocations:
+            continue
+        if _shared_bytes(head, capabilities, units, blocking) > capabilities.shared_for(threads):
+            continue
+        if (registers := _registers(head, units, blocking)) * threads <= CORE_REGISTERS:
+            needs[blocking] = registers
+    most = max(min(needs.values(), default=0), capabilities.registers)
+    return [blocking for blocking, registers in needs.items() if registers <= most]
 
 
 def _all_blockings(head: Head, units: Units) -> Iterator[Blocking]:
