@@ -60,9 +60,7 @@ def measure(
     yield None
     time_runs(run, feeds, 0.1, 1)
     ms = 1e3 * statistics.median(time_runs(run, feeds, 0.3, 3))
-    if profile:
-        print(f"{workload.name}, {file} in {precision}\n{run.profile(feeds)}\n", flush=True)
-    yield {"ms": ms, "error": error, "limit": limit}
+    yield {"ms": ms, "error": error, "limit": limit}, run.profile(feeds) if profile else ""
 
 
 def main() -> int:
@@ -86,8 +84,10 @@ def main() -> int:
     for cell, outcome in zip(cells, measure_each(tasks, command.JOBS, args.timeout), strict=True):
         if isinstance(outcome, Failure):
             print(f"{cell}: {outcome.reason}", file=sys.stderr)
-        else:
-            records[cell] = outcome
+            continue
+        records[cell], kernels = outcome
+        if kernels:
+            print(f"{cell}\n{kernels}\n")
     rows = [[name, *(f"{x:.4g}" for x in record.values())] for name, record in records.items()]
     print(table([["", "ms", "error", "limit"], *rows]))
     command.write_json(args.json, records)

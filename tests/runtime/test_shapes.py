@@ -83,6 +83,16 @@ def test_memory_grows_geometrically():
         assert (after.recordings, after.allocations) == (before.recordings, before.allocations)
 
 
+def test_a_shape_that_keeps_coming_is_recorded_once_with_its_own_grids():
+    with open_session(relu6(), replan=False) as session:
+        run_relu6(session, 1, 64, 64, 16)
+        for sizes, count in [([3, 40] * 20, 0), ([3] * 40, 1), ([64, 40, 3], 0), ([40] * 40, 1)]:
+            before = session.stats.recordings
+            for size in sizes:
+                run_relu6(session, 1, size, 64, 16)
+            assert session.stats.recordings - before == count
+
+
 def test_a_warm_run_is_one_submit_and_allocates_nothing():
     with open_session(encoder()) as session:
         session.run(None, sentences(4, 12))

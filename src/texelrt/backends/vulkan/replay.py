@@ -30,6 +30,7 @@ _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _HOST = {np.ndarray}
 _WARM_UP_SECONDS = 0.03
 _MOST_PIECES = 32  # for each loop, and for each run of steps between
+_SETTLED = 16  # runs in a row with the same grids, which then are worth recording
 
 
 class Resources:
@@ -55,9 +56,10 @@ class _Recording:
 
     def __init__(self, queue: Queue, pipelines: list[Pipeline]) -> None:
         self.sets = DescriptorSets(queue.gpu, pipelines)
-        # Literal grids save a little in each dispatch, and most sessions see one set of them.
+        # Literal grids save up to a microsecond in each dispatch.
         self.any_shape, self.one_shape = queue.allocate(), queue.allocate()
         self.grids = b""  # of that one shape
+        self.streak = b"", 0  # the grids of the last runs, and how many those were
         self.phases: list[Phase] = []
         # Of loops or phases: commands by their first step, their number of turns and their grids.
         self.pieces: dict[tuple[int, int, bytes], Any] = {}
@@ -139,14 +141,35 @@ class Replay:
         route = self._bindings.spots(feeds, kept), resident
         if route != self._route or self._generation != self._shared.generation:
             self._reroute(route, [*feeds, *kept])
+        is_settled = self._follow_grids()
         commands = self._commands(feeds, kept)
-        if again and True not in resident and not self._pace.is_long:
+        if again and is_settled and True not in resident and not self._pace.is_long:
             self._repeat = self._as_repeat((symbols, resident, self._generation), feeds, commands)
         self._before(placing.moved())
         submit = self._run_in_parts if self._pace.is_long else self._run_whole
         submit(commands, feeds)
         self._after()
         return [array or placing.result(at) for at, array in enumerate(kept)]
+
+    def _follow_grids(self) -> bool:
+        """Makes those that keep coming the literal ones. Whether nothing is left to gain so."""
+        recording, grids = self._recording, self._placing.numbers.grids
+        if grids == recording.grids or self._pace.order.loops:
+            recording.streak = grids, 0
+            return True
+        count = 1 + recording.streak[1] * (recording.streak[0] == grids)
+        recording.streak = grids, count
+        if count >= _SETTLED:
+            self._record_one_shape()
+            self._shared.stats.recordings += 1
+        return count >= _SETTLED
+
+    def _record_one_shape(self) -> None:
+        recording = self._recording
+        recording.grids = b""
+        recording.drop_pieces(self._queue)
+        self._record(recording.one_shape, literal=True)
+        recording.grids = self._placing.numbers.grids
 
     def _as_repeat(
         self,
@@ -321,8 +344,7 @@ class Replay:
         recording.drop_pieces(self._queue)
         recording.phases = []
         if not self._pace.order.loops:
-            self._record(recording.one_shape, literal=True)
-            recording.grids = self._placing.numbers.grids
+            self._record_one_shape()
             if not all(self._grids):
                 self._record(recording.any_shape)
         self._shared.stats.recordings += 1
