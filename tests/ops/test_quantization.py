@@ -23,6 +23,26 @@ def test_codes_next_to_a_tie_are_exact(config):
     check_op(config, "QuantizeLinear", x, scales, np.zeros(256, np.int16), axis=0, want=[want])
 
 
+@pytest.mark.parametrize("zero", [np.int8(0), np.int8(-128), np.uint8(255)])
+def test_bytes_next_to_a_tie_are_exact(config, zero):
+    rng, limits = np.random.default_rng(0), np.iinfo(zero.dtype)
+    scales = np.ldexp(rng.uniform(1, 2, 96), rng.integers(-120, 118, 96)).astype(f32)
+    scales[::3] *= -1
+    scales[:6] = 1, 2, np.nextafter(f32(2), 0), np.nextafter(f32(1), 2), 0.1, 1 / 3
+    ties = ((np.arange(-258, 258) + 0.5) * scales[:, None]).astype(f32)
+    x = np.hstack([(ties.view(np.int32) + ulps).view(f32) for ulps in range(-2, 3)])
+    want = np.clip(np.rint(x / scales[:, None]) + zero, limits.min, limits.max).astype(zero.dtype)
+    check_op(config, "QuantizeLinear", x, scales, np.full(96, zero), axis=0, want=[want])
+
+
+def test_scales_at_the_ends_of_the_range(config):
+    scales = f32([2**-126, 2**126, 2**127, 3e38, np.inf, 0])
+    x = np.tile(f32([-3e38, -(2**127), -1, -(2**-125), 2**-125, 1, 2**126, 3e38]), (6, 1))
+    with np.errstate(all="ignore"):
+        want = np.clip(np.rint(x / scales[:, None]), -128, 127).astype(np.int8)
+    check_op(config, "QuantizeLinear", x, scales, np.zeros(6, np.int8), axis=0, want=[want])
+
+
 def test_the_scale_is_the_nearest_float(config):
     feeds = {f"x{at}": floats(3, seed=at) for at in range(8)}
     nodes = [make_node("DynamicQuantizeLinear", [n], [f"q{n}", f"s{n}", f"z{n}"]) for n in feeds]

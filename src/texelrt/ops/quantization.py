@@ -46,6 +46,24 @@ def nearest_quotient(a: Expr, b: Expr) -> Expr:
     return ex.select(normal, exact.bitcast("f32"), a / b)
 
 
+def _byte_steps(a: Expr, b: Expr) -> Expr:
+    """What rounds to the same whole number as `nearest_quotient`, up to 1,024, in far less time.
+
+    All that counts is whether the quotient rounds to the nearest tie, and if not, on which side it
+    lies. A tie has few digits, so its products with the two halves of `b` are exact.
+    """
+    bits = b.bitcast("i32")
+    exponent = fn.clamp(bits >> 23 & 0xFF, 1, 253)
+    unit = ((254 - exponent << 23) | (bits & -(2**31))).bitcast("f32")
+    a, b = a * unit, b * unit  # b is now near 1, so nothing below overflows or vanishes
+    high = (b.bitcast("i32") & -(2**12)).bitcast("f32")
+    below = ex.apply("floor", a * (1.0 / b))
+    tie = below + 0.5
+    excess = a - tie * high - tie * (b - high)
+    margin = (tie.bitcast("i32") & 0x7F800000).bitcast("f32") * (b * 2.0**-24)
+    return ex.select(excess > margin, below + 1.0, ex.select(excess < -margin, below, tie))
+
+
 def encoded(steps: Tensor, zero: Tensor) -> Tensor:
     """Rounds to even, adds the zero point, and saturates to its type."""
     refuse(**{f"quantizing to {zero.dtype}": zero.type == "f32" or types.bits(zero.dtype) > 16})
@@ -60,11 +78,13 @@ def _saturated(steps: Expr, offset: ex.Operand, dtype: DType) -> Expr:
     count = 2 ** types.bits(dtype)
     low = -count // 2 if types.compute_type(dtype) == "i32" else 0
     shifted = ex.apply("round", steps) + offset
-    return ex.select(fn.is_nan(steps), float(low), fn.clamp(shifted, low, low + count - 1))
+    capped = ex.select(shifted > low + count - 1, float(low + count - 1), shifted)
+    return ex.select(fn.is_nan(steps) | (shifted < low), float(low), capped)
 
 
 def quantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    return encoded(elementwise(nearest_quotient, x, scale, dtype=FLOAT32), zero)
+    divide = _byte_steps if types.bits(zero.dtype) <= 8 else nearest_quotient
+    return encoded(elementwise(divide, x, scale, dtype=FLOAT32), zero)
 
 
 def decoding(x: Tensor) -> Tensor:
@@ -150,6 +170,8 @@ def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None = 
         precision = FLOAT32
     spread = _spreader(call, x)
     operands = cast(x, precision), spread(cast(scale, precision))
+    if precision == FLOAT32 and not types.is_float(dtype):
+        return quantized(*operands, spread(zero or constant(0, dtype)))
     steps = cast(elementwise(nearest_quotient, *operands, dtype=FLOAT32), precision)
     if not types.is_float(dtype):
         return encoded(steps, spread(zero or constant(0, dtype)))
@@ -192,9 +214,7 @@ def dynamic_quantize_linear(call: Call, x: Tensor) -> list[Tensor]:
     scale, point = compose.unstacked(compose.side_by_side((), FLOAT32, both))
     zero = elementwise(lambda value: value.cast("u32"), point, dtype=UINT8)
     codes = elementwise(
-        lambda value, step, offset: _saturated(nearest_quotient(value, step), offset, UINT8).cast(
-            "u32"
-        ),
+        lambda value, step, offset: _saturated(_byte_steps(value, step), offset, UINT8).cast("u32"),
         x,
         scale,
         point,

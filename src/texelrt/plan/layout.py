@@ -8,8 +8,9 @@ from texelrt.kernels.kernel import Kernel, Target, axes_in_memory, moving
 from texelrt.kernels.storage import Linear
 from texelrt.plan.outlining import bindings_of
 from texelrt.plan.precision import Precision
+from texelrt.primitives.codes import is_code
 from texelrt.primitives.expr import Expr
-from texelrt.primitives.tensor import Contraction, Known, Primitive, Tensor
+from texelrt.primitives.tensor import Contraction, Known, Map, Primitive, Tensor
 from texelrt.primitives.types import FLOAT16
 from texelrt.primitives.walk import loads
 from texelrt.sizes.index import Index, Var
@@ -40,7 +41,8 @@ def lay_out(
         # An output of halves is infinite where its type says so. Nothing else may be in silence.
         half = stores_halves and out.may_be_half and (can_report or out in outputs)
         target.store_result(kernel, half and (out in outputs or not _multiplies_a_vector(kernel)))
-        kernel.watched = out.storage.bits == 16 and out not in outputs
+        is_small = isinstance(out.source, Map) and is_code(out.source.value)
+        kernel.watched = out.storage.bits == 16 and not (is_small or out in outputs)
 
 
 def with_rounded_outputs(kernels: Sequence[Kernel], outputs: Collection[Tensor]) -> list[Kernel]:
