@@ -15,6 +15,8 @@ from texelrt.shader.builder import Variable
 from texelrt.shader.ir import Memory, Value
 from texelrt.sizes.index import Index, unflatten
 
+_MOST_UNROLLED = 2048  # multiply-adds, which then still fit a core's cache of instructions
+
 
 @dataclass(frozen=True)
 class Split:
@@ -73,12 +75,12 @@ class Units:
         kind = MatrixSums if self.subgroup else RegisterSums
         return kind(context, memory, self, rows, columns, split)
 
-    def registers(self, rows: int, columns: int, split: Split) -> tuple[int, int]:
+    def registers(self, rows: int, columns: int, split: Split, turned: bool) -> tuple[int, int]:
         """An invocation's registers for a tile's sums, and for the operands of one step."""
         m, n, k = self.shape
         down, across = rows // (m * split.rows), columns // (n * split.columns)
         if not self.subgroup:
-            return 16 * down * across, 16 * min(down, across) + 8
+            return 16 * down * across, 8 + 4 * (down + across if turned else 4 * min(down, across))
         held = min(down * m + n, across * n + m) * k
         return down * across * m * n // self.subgroup, held // (2 * self.subgroup)
 
@@ -223,32 +225,53 @@ class RegisterSums(Sums):
             [self.b.variable(self.zero) for _ in across] for _ in range(4 * len(self.rows))
         ]
 
+    def _read(self, tile: Tile, row: Index, depth: Index) -> list[Value]:
+        return read_floats(self.context, self.memory, tile.at(row, depth))
+
+    def add_product(self, a: Tile, b: Tile) -> None:
+        steps = a.depth // (4 * self.split.depth)
+        length = 64 * steps * len(self.rows) * len(self.columns)
+        unrolls = length <= _MOST_UNROLLED and self.context.capabilities.unrolls
+        with self.b.loop(steps, hint="unrolled" if unrolls else "rolled") as counter:
+            depth = (self.context.hold(counter, steps) * self.split.depth + self.part) * 4
+            if a.along_depth or b.along_depth:
+                self._add_dots(a, b, depth)
+            else:
+                self._add_outer_products(a, b, depth)
+
+    def _add_outer_products(self, a: Tile, b: Tile, depth: Index) -> None:
+        """Four, each to and fro, so that a multiply-add shares an operand with the one before."""
+        totals = self.lines()
+        for at in range(4):
+            left = [x for row in self.rows for x in self._read(a, row, depth + at)]
+            right = [x for column in self.columns for x in self._read(b, column, depth + at)]
+            for i, (x, line) in enumerate(zip(left, totals, strict=True)):
+                for j in range(len(line))[:: -1 if i % 2 else 1]:
+                    line[j] = self.b.apply("fma", x, right[j], line[j])
+        self.set_lines(totals)
+
+    def _add_dots(self, a: Tile, b: Tile, depth: Index) -> None:
+        left, right = self._reader(a, self.rows, depth), self._reader(b, self.columns, depth)
+        if self.context.capabilities.unrolls:  # then there are registers to read them all first
+            list(map(left, range(len(self.sums)))), list(map(right, range(len(self.sums[0]))))
+        for i, j in _pairs(len(self.sums), len(self.sums[0])):
+            total = self.sums[i][j].get()
+            for x, y in zip(left(i), right(j), strict=True):
+                total = self.b.apply("fma", x, y, total)
+            self.sums[i][j].set(total)
+
     def _reader(
         self, tile: Tile, firsts: list[Index], depth: Index
     ) -> Callable[[int], list[Value]]:
         """Gives four steps of depth for one of this invocation's rows, read when first wanted."""
-        read = cache(partial(read_floats, self.context, self.memory))
+        read = cache(partial(self._read, tile))
 
         def line(at: int) -> list[Value]:
             if tile.along_depth:
-                return read(tile.at(firsts[at // 4] + at % 4, depth))
-            return [read(tile.at(firsts[at // 4], depth + i))[at % 4] for i in range(4)]
+                return read(firsts[at // 4] + at % 4, depth)
+            return [read(firsts[at // 4], depth + i)[at % 4] for i in range(4)]
 
         return line
-
-    def add_product(self, a: Tile, b: Tile) -> None:
-        steps = a.depth // (4 * self.split.depth)
-        unrolls = steps <= 4 and self.context.capabilities.unrolls
-        with self.b.loop(steps, hint="unrolled" if unrolls else "rolled") as counter:
-            depth = (self.context.hold(counter, steps) * self.split.depth + self.part) * 4
-            left, right = self._reader(a, self.rows, depth), self._reader(b, self.columns, depth)
-            if self.context.capabilities.unrolls:  # then there are registers to read them all first
-                list(map(left, range(len(self.sums)))), list(map(right, range(len(self.sums[0]))))
-            for i, j in _pairs(len(self.sums), len(self.sums[0])):
-                total = self.sums[i][j].get()
-                for x, y in zip(left(i), right(j), strict=True):
-                    total = self.b.apply("fma", x, y, total)
-                self.sums[i][j].set(total)
 
     def lines(self) -> list[list[Value]]:
         return [[variable.get() for variable in row] for row in self.sums]

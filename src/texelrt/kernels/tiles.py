@@ -20,6 +20,7 @@ from texelrt.sizes.size import Dim, is_multiple, product
 
 # The row and the column where a run of results starts, and whether this invocation is to store it.
 Place = tuple[Index, Index, Value]
+_Spot = tuple[Lane, Value]  # a place on an axis, and whether that is before its end
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,14 @@ def runs_along_depth(expr: Expr, rows: Axis, depth: Axis) -> bool:
     return bool(depth.variables) and is_contiguous(load, depth.variables[-1])
 
 
+def _block_depth(vectors: int, threads: int) -> int:
+    """Of the blocks that are turned. Deep ones take fewer loads, but may leave invocations idle."""
+    return 2 if 0 < vectors % (4 * threads) <= 2 * threads else 4
+
+
 def vectors_each(vectors: int, threads: int, turns: bool) -> int:
     """How many of a tile's vectors a `Loader` has each invocation fetch."""
-    block = 4 if turns else 1
+    block = _block_depth(vectors, threads) if turns else 1
     return block * -(-vectors // (block * threads))
 
 
@@ -117,7 +123,7 @@ class Loader:
     """Fills tiles of one operand in two steps, so that loads can overlap other work.
 
     Rows past the end hold anything, since their results are dropped. Depth past the end holds zero.
-    Where the tile's vectors run across the operand's, an invocation fetches four, and turns them.
+    Where the tile's vectors run across the operand's, an invocation turns blocks of four rows.
     """
 
     def __init__(
@@ -129,11 +135,13 @@ class Loader:
         self.watch = halves.Watch(context)
         self.turns = not tile.along_depth and runs_along_depth(expr, rows, depth)
         self.along_depth = tile.along_depth or self.turns
-        self.count = tile.lines * tile.vectors_in_line // (4 if self.turns else 1)
         me, threads = context.thread(), context.b.workgroup
+        vectors = tile.lines * tile.vectors_in_line
+        self.deep = _block_depth(vectors, threads) if self.turns else 1
+        self.count = vectors // self.deep
         self.shares = [me + first for first in range(0, self.count, threads)]
         self.corners = list(map(self._block if self.turns else self._corner, self.shares))
-        self._places: dict[tuple[Axis, bool, Index], list[tuple[Lane, Value]]] = {}
+        self._places: dict[tuple[Axis, int, Index], list[_Spot]] = {}
 
     def _corner(self, share: Index) -> tuple[Index, Index]:
         share, each = self.context.clamped(share, self.count), self.tile.vectors_in_line
@@ -146,21 +154,22 @@ class Loader:
 
     def _block(self, share: Index) -> tuple[Index, Index]:
         share = self.context.clamped(share, self.count)
-        down, deep = self.tile.rows // 4, self.tile.depth // 4
-        if down % 4 or deep % 2:
-            return share // deep * 4, share % deep * 4
-        # Eight invocations store together, and two by four blocks lie in different banks.
-        far, late, near, early = unflatten(share, (down // 4, deep // 2, 4, 2))
-        return (far * 4 + near) * 4, (late * 2 + early) * 4
+        size, along = self.deep, 8 // self.deep
+        down, deep = self.tile.rows // 4, self.tile.depth // size
+        if down % size or deep % along:
+            return share // deep * 4, share % deep * size
+        # Eight invocations store together, and these blocks lie in different banks.
+        far, late, near, early = unflatten(share, (down // size, deep // along, size, along))
+        return (far * size + near) * 4, (late * along + early) * size
 
     def fetch(self, first_row: Index, first_depth: Index) -> list[Value]:
         context, tile = self.context, self.tile
         lanes: list[Lane] = []
         masks: list[Value] = []
-        for (row, depth), line in itertools.product(self.corners, range(4 if self.turns else 1)):
-            rows = self._rows(first_row + row + line)
-            depths = self._along(self.depth, first_depth + depth, self.reach, self.along_depth)
-            for (at_row, real_row), (at_depth, real_depth) in zip(rows, depths, strict=True):
+        for row, depth in self.corners:
+            for (at_row, real_row), (at_depth, real_depth) in self._lanes(
+                first_row + row, first_depth + depth
+            ):
                 lanes.append({**self.outer, **at_row, **at_depth})
                 masks.append(real_row & real_depth)
         values = Emitter(context, lanes, masks).floats(self.expr)
@@ -175,18 +184,23 @@ class Loader:
             pack(context, values[i : i + tile.width]) for i in range(0, len(values), tile.width)
         ]
 
-    def _rows(self, first: Index) -> list[tuple[Lane, Value]]:
-        tile, extent = self.tile, self.rows.extent
-        if self.along_depth and not is_multiple(extent, tile.rows):
-            return self._along(self.rows, self.context.clamped(first, extent), 1, False)
-        return self._along(self.rows, first, tile.rows, not self.along_depth)
+    def _lanes(self, row: Index, depth: Index) -> list[tuple[_Spot, _Spot]]:
+        """Those of the vectors at a corner, in the tile's order."""
+        width = self.tile.width
+        if not self.along_depth:
+            rows = self._along(self.rows, row, self.tile.rows, width)
+            return list(itertools.product(rows, self._along(self.depth, depth, self.reach, 1)))
+        rows = [self._row(row + line) for line in range(width if self.turns else 1)]
+        depths = self._along(self.depth, depth, self.reach, self.deep if self.turns else width)
+        return [(row, depth) for depth in depths for row in rows]
 
-    def _along(
-        self, axis: Axis, first: Index, tile_extent: int, moves: bool
-    ) -> list[tuple[Lane, Value]]:
-        """Where each lane of a vector is on an axis, and whether that is before its end."""
-        count = self.tile.width if moves else 1
-        key = (axis, moves, first)
+    def _row(self, row: Index) -> _Spot:
+        if not is_multiple(self.rows.extent, self.tile.rows):
+            row = self.context.clamped(row, self.rows.extent)
+        return self._along(self.rows, row, 1, 1)[0]
+
+    def _along(self, axis: Axis, first: Index, tile_extent: int, count: int) -> list[_Spot]:
+        key = (axis, count, first)
         if key not in self._places:
             tests = [self.context.b.const(True, "bool")] * count
             if not is_multiple(axis.extent, tile_extent):
@@ -197,17 +211,14 @@ class Loader:
                 ]
                 tests = [test for test in ends for _ in range(alike)]
             self._places[key] = list(zip(axis.run(first, count), tests, strict=True))
-        return self._places[key] * (self.tile.width // count)
+        return self._places[key]
 
     def commit(self, memory: Memory, vectors: Sequence[Value]) -> None:
         b = self.context.b
         for at, (share, (row, depth)) in enumerate(zip(self.shares, self.corners, strict=True)):
             with b.when(self.context.below(share, self.count)):
-                if not self.turns:
-                    self.put(memory, row, depth, vectors[at])
-                for step in range(4 * self.turns):
-                    turned = b.vector([vector[step] for vector in vectors[4 * at :][:4]])
-                    self.put(memory, row, depth + step, turned)
+                for step in range(self.deep):
+                    self.put(memory, row, depth + step, vectors[self.deep * at + step])
 
     def put(self, memory: Memory, row: Index, depth: Index, vector: Value) -> None:
         self.context.b.store(memory, self.context.index(self.tile.at(row, depth)), vector)

@@ -57,6 +57,9 @@ class _Costs(NamedTuple):
     epilogue_node: float
     residual: float  # for each result
     decoding: float = 0  # more for a vector of quantized values
+    dots: float = 0  # more for a thousand products whose tiles are not turned
+    turning: float = 0  # more for a vector that is turned, or that an idle invocation waits for
+    turning_floats: float = 0  # more again, since it takes moves where halves are unpacked anyway
 
 
 class _Model(NamedTuple):
@@ -76,14 +79,14 @@ _MATRIX_MODEL = _Model(
     _Costs(0.079, 0.057, 0, 0.043, 0.012, 2.4, 0.067, 0),
     *(110, 500, 63, 6800),
 )
-# This one to as many on an H200, which has the same cores. The fit's 0.07 for a reread would give
-# AMD's GPUs small tiles and more instructions.
+# This one to as many of 30 shapes, in floats and in halves.
 _REGISTER_MODEL = _Model(
-    _Costs(7.3, 0.071, 0.2, 0.21, 0.1, 0.0092, 0.0015, 0.045),
-    _Costs(77, 0.96, 0.028, 0.13, 0.054, 1.2, 0.34, 0.029),
-    *(720, 280, 55, 77),
+    _Costs(3.8, 0.015, 0.043, 0.017, 0.018, 0.049, 0.0033, 0.093, 0, 0.9, 0.017, 0.031),
+    _Costs(14, 0.018, 0.0096, 0.025, 0.029, 0.2, 0.1, 4.4, 0, 0.49, 0.88, 0.53),
+    *(500, 200, 34, 10),
 )
-_TURNED = 0.9  # of the time that it takes otherwise
+# Where neighbours' reads are not merged, a core moves about a byte for each of its multiply-adds.
+_DEAR_REREAD = 0.06
 # On a CPU, moving a vector costs far more than multiplying it, and nothing waits.
 _EMULATED_MODEL = _Model(_Costs(10, 3, 0, 0, 1, 1, 0, 0), _Costs(*[0] * 8), *(0, 0, 0, 0))
 
@@ -135,8 +138,7 @@ def candidates(
 
 @functools.lru_cache(maxsize=256)  # layers repeat
 def _ranked(work: Work, capabilities: Capabilities, units: Units) -> list[Tiling]:
-    # Unpacking halves turns them at no cost, where floats would each take a move.
-    turns = work.reads_halves and not (units.subgroup or capabilities.emulated)
+    turns = not (any(work.quantized) or units.subgroup or capabilities.emulated)
     tilings, table = _fitting(capabilities, units, turns)
     sizes = np.array([work.rows, work.columns, work.depth])
     times = _times(work, table, capabilities, units)
@@ -176,7 +178,7 @@ def _fitting(capabilities: Capabilities, units: Units, turns: bool) -> tuple[lis
                     split.depth,
                     threads,
                     resident,
-                    tiling.turned,
+                    tiling.turned * _vectors_each(tiling, units),
                 )
             )
     return tilings, np.array(rows)
@@ -193,16 +195,9 @@ def _all_tilings(capabilities: Capabilities, units: Units, turns: bool) -> Itera
         rows, columns = split.rows * down * m, split.columns * across * n
         strips = 1 if capabilities.unrolls else across
         tiling = Tiling(rows, columns, split.depth * steps * k, split, strips)
-        can_turn = turns and down * across >= 4
-        yield _maybe_turned(tiling, capabilities, units) if can_turn else tiling
-
-
-def _maybe_turned(tiling: Tiling, capabilities: Capabilities, units: Units) -> Tiling:
-    """Turning pays where at least half of the invocations get a block of each operand."""
-    turned = replace(tiling, turned=True)
-    blocks = min(tiling.rows, tiling.columns) * tiling.depth // 16
-    pays = 2 * blocks >= units.threads(tiling.split)
-    return turned if pays and _registers(turned, units) <= capabilities.registers else tiling
+        yield tiling
+        if turns:
+            yield replace(tiling, turned=True)
 
 
 def _vectors_each(tiling: Tiling, units: Units) -> int:
@@ -213,7 +208,7 @@ def _vectors_each(tiling: Tiling, units: Units) -> int:
 
 def _registers(tiling: Tiling, units: Units) -> int:
     """A fetched vector takes four, and about as many again for its address and its tests."""
-    in_sums = sum(units.registers(tiling.rows, tiling.columns, tiling.split))
+    in_sums = sum(units.registers(tiling.rows, tiling.columns, tiling.split, tiling.turned))
     return in_sums + 8 * _vectors_each(tiling, units) + _OTHER_REGISTERS
 
 
@@ -246,6 +241,16 @@ def is_in_halves(operand: Expr) -> bool:
     return isinstance(storage, Linear) and storage.dtype == FLOAT16
 
 
+def _model(capabilities: Capabilities, units: Units) -> _Model:
+    if capabilities.emulated:
+        return _EMULATED_MODEL
+    if units.subgroup:
+        return _MATRIX_MODEL
+    if capabilities.merges_reads:
+        return _REGISTER_MODEL
+    return _REGISTER_MODEL._replace(busy=_REGISTER_MODEL.busy._replace(vector_reread=_DEAR_REREAD))
+
+
 def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -> Array:
     rows, columns, depth, down, across, parts, threads, resident, turned = table.T
     sizes = np.array([work.rows, work.columns, work.depth])
@@ -264,14 +269,15 @@ def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -
             area * max(8, work.epilogue),
             area * work.has_residual,
             steps * decoded * depth / units.width,
+            steps * area * depth / 1000 * (turned == 0),
+            steps * turned * threads,
+            steps * turned * threads * (not work.reads_halves),
         ]
     )
-    model = _MATRIX_MODEL if units.subgroup else _REGISTER_MODEL
-    model = _EMULATED_MODEL if capabilities.emulated else model
+    model = _model(capabilities, units)
     strips = rows / (down * units.shape[0])
     alone = model.start + steps * model.step + np.dot(model.alone, amounts) * 32 / threads
     alone += strips * (model.strip + work.has_residual * model.strip_with_residual)
     waves = np.maximum(1, groups / resident)
     waves = np.ceil(waves) if capabilities.counts_cores else waves
-    times = np.hypot(groups * np.dot(model.busy, amounts), waves * alone)
-    return np.asarray(times * np.where(turned, _TURNED, 1))
+    return np.asarray(np.hypot(groups * np.dot(model.busy, amounts), waves * alone))

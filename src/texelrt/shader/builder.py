@@ -241,7 +241,7 @@ class Builder:
     def loop(
         self, stop: Value | int, start: Value | int = 0, step: int = 1, hint: str = ""
     ) -> Iterator[Value]:
-        """`hint` may ask that it be "unrolled", or stay "rolled"."""
+        """`hint` may ask that it be "unrolled", if its bounds are literal, or stay "rolled"."""
         if start == 0 and isinstance(stop, int) and 0 < stop <= step:
             yield self.const(0, "i32")
         else:

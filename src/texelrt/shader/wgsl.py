@@ -83,6 +83,9 @@ class _Writer:
             pause()
             args = [self.operand(value, at) for at in range(len(value.args))]
             name = self.names[value] = f"v{len(self.names)}"
+            if value.op == "loop" and value.data == "unrolled":
+                yield from self.unrolled(value, indent)
+                continue
             if value.op == "if":
                 yield f"{indent}if {args[0]} {{"
             elif value.op == "loop":
@@ -99,6 +102,15 @@ class _Writer:
             if value.body is not None:
                 yield from self.block(value.body, indent + "  ")
                 yield indent + "}"
+
+    def unrolled(self, loop: Value, indent: str) -> Iterator[str]:
+        """WGSL has no way to ask for it."""
+        assert loop.body is not None
+        body = list(self.block(loop.body, indent + "  "))
+        for turn in range(*(arg.data for arg in loop.args)):
+            yield f"{indent}{{ let {self.names[loop]} = i32({turn});"
+            yield from body
+            yield indent + "}"
 
     def operand(self, value: Value, at: int) -> str:
         name = self.names[value.args[at]]

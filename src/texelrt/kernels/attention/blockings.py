@@ -138,7 +138,7 @@ def _all_blockings(head: Head, units: Units) -> Iterator[Blocking]:
         widths = dict.fromkeys(_rounded_up(-(-head.outputs // part), unit) for part in parts)
         for outputs, step in itertools.product(widths, (0, least, 2 * least, 4 * least)):
             if across * unit % (step or least) == 0:
-                turned = bool(step) and not units.subgroup and outputs * down > unit
+                turned = not units.subgroup and outputs * down > unit
                 for way in dict.fromkeys((False, turned)):
                     yield Blocking(down * m * split.rows, across * unit, outputs, split, step, way)
 
@@ -155,10 +155,11 @@ def _registers(head: Head, units: Units, blocking: Blocking) -> int:
         Tiles(head, units, blocking),
         units.threads(blocking.split),
     )
-    scores, operands = units.registers(blocking.queries, blocking.keys, split)
-    result, more = units.registers(blocking.queries, blocking.outputs, split)
-    lines = blocking.queries // split.rows * (units.shape[1] if units.subgroup else 1)
-    lines //= units.subgroup or 1
+    scores, operands = units.registers(blocking.queries, blocking.keys, split, blocking.turned)
+    result, more = units.registers(blocking.queries, blocking.outputs, split, blocking.turned)
+    lines = blocking.queries // split.rows  # see `Sums.lines`
+    if units.subgroup:
+        lines = lines // 8 if units.quads else lines * units.shape[1] // units.subgroup
     query, key, value = (
         vectors_each(tile.rows * tile.depth // tile.width, threads, blocking.turned and way)
         for tile, way in zip((tiles.query, tiles.key, tiles.value), head.along_depth, strict=True)

@@ -52,6 +52,9 @@ def schedule(
 
 def _without_gain(score: Expr) -> tuple[Expr, float]:
     """Another score, and the positive constant that makes this one from it."""
+    if score.op == "select" and score.args[2] is ex.const(-math.inf, "f32"):
+        inner, gain = _without_gain(score.args[1])
+        return ex.select(score.args[0], inner, score.args[2]), gain
     inner, number = ex.scaling(score)
     if inner is score or not 2**-20 < number < 2**20:
         return score, 1.0
@@ -168,29 +171,24 @@ class _Block:
         self._take_queries()
         self._commit(operands)
         if has_plain:
-            score, gain = _without_gain(source.plain_score)
-            self._sweep(softmax, order, (zero, order.plain), score, gain)
-            softmax.scale_peaks(gain)
+            self._sweep(softmax, order, (zero, order.plain), is_plain=True)
+            gains = [_without_gain(score)[1] for score in (source.plain_score, source.score)]
+            softmax.scale_peaks(gains[0] / gains[1])
         if not (has_plain and is_whole):
-            self._sweep(softmax, order, (order.plain, order.count), source.score, None)
+            self._sweep(softmax, order, (order.plain, order.count), is_plain=False)
 
     def _sweep(
-        self,
-        softmax: OnQuads,
-        order: _Order,
-        turns: tuple[Value, Value],
-        score: Expr,
-        gain: float | None,
+        self, softmax: OnQuads, order: _Order, turns: tuple[Value, Value], is_plain: bool
     ) -> None:
-        """Only plain tiles have a `gain`."""
         b, tiles = self.b, self.tiles
+        score, gain = _without_gain(self.source.plain_score if is_plain else self.source.score)
         with b.loop(turns[1], start=turns[0], hint="rolled") as turn:
             operands = self._fetch(order.tile(turn + 1))
             self.scores.clear()
             self.scores.add_product(tiles.query, tiles.key)
-            start = None if gain else self._start_of(order.tile(turn))
+            start = None if is_plain else self._start_of(order.tile(turn))
             scores = self._apply(score, self.scores.lines(), start)
-            softmax.write(softmax.weigh_with_no_branch(scores, gain or 1.0), _ZERO)
+            softmax.write(softmax.weigh_with_no_branch(scores, gain), _ZERO)
             self.result.add_product(tiles.weights, tiles.value)
             b.barrier()
             self._commit(operands)
