@@ -60,6 +60,7 @@ class _Costs(NamedTuple):
     dots: float = 0  # more for a thousand products whose tiles are not turned
     turning: float = 0  # more for a vector that is turned, or that an idle invocation waits for
     turning_floats: float = 0  # more again, since it takes moves where halves are unpacked anyway
+    barrier: float = 0  # for each invocation that waits at it, in a core that has little else to do
 
 
 class _Model(NamedTuple):
@@ -81,9 +82,9 @@ _MATRIX_MODEL = _Model(
 )
 # This one to as many of 30 shapes, in floats and in halves.
 _REGISTER_MODEL = _Model(
-    _Costs(3.8, 0.015, 0.043, 0.017, 0.018, 0.049, 0.0033, 0.093, 0, 0.9, 0.017, 0.031),
-    _Costs(14, 0.018, 0.0096, 0.025, 0.029, 0.2, 0.1, 4.4, 0, 0.49, 0.88, 0.53),
-    *(500, 200, 34, 10),
+    _Costs(1.8, 0.012, 0.052, 0.012, 0.018, 0.034, 0.0042, 0.077, 0, 1, 0.024, 0.011, 0.77),
+    _Costs(20, 0.016, 0.0092, 0.026, 0.019, 0.16, 0.12, 3.7, 0, 0.39, 0.71, 0.47, 0.087),
+    *(400, 49, 34, 10),
 )
 # Where neighbours' reads are not merged, a core moves about a byte for each of its multiply-adds.
 _DEAR_REREAD = 0.06
@@ -272,6 +273,7 @@ def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -
             steps * area * depth / 1000 * (turned == 0),
             steps * turned * threads,
             steps * turned * threads * (not work.reads_halves),
+            steps * threads / np.minimum(resident, groups),
         ]
     )
     model = _model(capabilities, units)

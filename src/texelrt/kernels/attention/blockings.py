@@ -172,6 +172,12 @@ def _registers(head: Head, units: Units, blocking: Blocking) -> int:
     return scores + result + 2 * lines + passing + _OTHER_REGISTERS
 
 
+def _likely_registers(head: Head, units: Units, blocking: Blocking, masks: bool) -> float:
+    """A compiler that is short of none takes more than a kernel needs."""
+    needed = _registers(head, units, blocking)
+    return needed + 16 * units.quads if units.subgroup else 1.2 * needed + 24 * masks
+
+
 def _time(
     head: Head,
     capabilities: Capabilities,
@@ -189,13 +195,14 @@ def _time(
     tiles = batch * math.ceil(queries / rows) * math.ceil(head.outputs / outputs)
     groups = float(capabilities.rounds(tiles))
     costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
-    registers = _registers(head, units, blocking) * (1 if units.subgroup else _ROOMY)
+    registers = min(_likely_registers(head, units, blocking, slants), capabilities.registers)
     resident = min(
         groups,
         capabilities.shared_bytes // _shared_bytes(head, capabilities, units, blocking),
         max(1, CORE_REGISTERS // (threads * registers)),
     )
     loaded = columns * (channels + outputs) + bool(step) * rows * channels
+    loaded *= 1 if head.channels % units.shape[2] == 0 else _RAGGED
     reread = columns * (channels + outputs) * split.rows
     reread += rows * split.columns * (columns + channels * bool(step or not units.subgroup))
     barriers = 2 * (channels + columns) / step if step else 2
@@ -204,8 +211,7 @@ def _time(
     busy *= _TURNED if blocking.turned else 1
     waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
     # A mask that slants leaves about half of the keys, and a ragged edge as wide as the queries.
-    # Only on quads are the tiles of that edge slower by enough to matter.
-    visited = keys / 2 + _EDGE * rows if slants and units.quads else keys
+    visited = keys / 2 + _EDGE * rows if slants else keys
     steps = math.ceil(visited / columns) + costs[8]
     return steps * (groups * busy + math.ceil(groups / resident) * waiting)
 
@@ -213,8 +219,8 @@ def _time(
 # For a multiply-add, a score, a value loaded, a value reread, each invocation at a barrier, the
 # wait there, two for working alone, and the steps that starting and ending are worth.
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57, 2)
-_QUAD_COSTS = (0.0015, 0.019, 0.047, 0.0027, 0.84, 44, 93, 0.18, 0.47)
-_REGISTER_COSTS = (0.0053, 0.025, 0.17, 0.0051, 0.12, 97, 210, 0.79, 2)
-_EDGE = 1.2
+_QUAD_COSTS = (0.001, 0.044, 0.028, 0.0016, 1.1, 130, 150, 0.42, 0.66)
+_REGISTER_COSTS = (0.0049, 0.025, 0.076, 0.0024, 0.4, 77, 380, 0.41, 0.24)
+_EDGE = 1.0
+_RAGGED = 3  # times the cost of a load that needs no mask
 _TURNED = 0.88  # of the time that it takes otherwise
-_ROOMY = 1.3  # a compiler that is short of no registers takes more than a kernel needs
