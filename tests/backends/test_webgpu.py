@@ -16,12 +16,14 @@ from support.gpu_tools import (
 )
 
 import texelrt
+from texelrt.backends import pace
 from texelrt.backends.base import Stats
 from texelrt.backends.vulkan.physical import physical_devices
 from texelrt.backends.webgpu import gpu as gpus
 from texelrt.backends.webgpu.adapters import Adapter, adapters
 from texelrt.backends.webgpu.api import lib
 from texelrt.backends.webgpu.pipelines import bind_group, compile_pipeline
+from texelrt.plan import work
 from texelrt.shader.builder import Builder
 
 node = helper.make_node
@@ -58,7 +60,7 @@ def run_shader(b, words):
         lib.wgpuComputePassEncoderRelease(compute)
 
     gpu.write(data, words)
-    gpu.run(gpu.encode(record), [])
+    gpu.run([gpu.encode(record)], [])
     return data.read(0, words.nbytes).view(words.dtype)
 
 
@@ -98,6 +100,22 @@ def test_a_warm_run_is_one_submit_and_sees_its_own_inputs():
     assert last.submits - first.submits == 7
     assert (last.recordings, last.allocations) == (first.recordings, first.allocations)
     assert session.stats.device_bytes == 0
+
+
+def test_a_long_run_starts_before_it_is_all_encoded(monkeypatch):
+    nodes = [node("MatMul", [f"x{at}", "w"], [f"x{at + 1}"]) for at in range(12)]
+    w = floats(32, 32) / 6
+    model = model_of(nodes, {"x0": floats(32, 32)}, ["x12"], constants={"w": w})
+    monkeypatch.setattr(work, "dispatch_budget", lambda capabilities: 200_000)
+    monkeypatch.setattr(pace, "SUBMIT_SECONDS", 1000)
+    with open_session(model, backend="webgpu") as session:
+        counts = []
+        for seed in range(20):
+            x, before = floats(32, 32, seed=seed), session.stats.submits
+            want = x @ np.linalg.matrix_power(w.astype(np.float64), 12)
+            assert relative_error(session.run(None, {"x0": x})[0], want) < 1e-5
+            counts.append(session.stats.submits - before)
+    assert (counts[1], counts[-1]) == (2, 1)
 
 
 def test_commands_made_ahead_are_dropped_when_another_plan_moves_the_memory():
@@ -204,9 +222,12 @@ def test_every_command_buffer_is_submitted(monkeypatch):
         waiting.append(encode(*arguments))
         return waiting[-1]
 
-    def submitted(device, commands, *rest):
+    def noted(commands):
         waiting.remove(commands)
-        run(device, commands, *rest)
+        return commands
+
+    def submitted(device, submits, mapped):
+        run(device, map(noted, submits), mapped)
 
     def streak(at):
         for _ in range(20):

@@ -108,23 +108,21 @@ class Gpu:
         self.check("encoding commands")
         return owned("CommandBuffer", commands)
 
-    def run(
-        self, commands: Any, mapped: Sequence[Buffer], meanwhile: Callable[[], None] | None = None
-    ) -> None:
-        """One submit, and the wait for it. `mapped` are the host's buffers that it copies."""
-        self.settle(mapped)
-        locks.holding(self._lock, self._run, commands, mapped, meanwhile)
+    def run(self, submits: Iterable[Any], mapped: Sequence[Buffer]) -> None:
+        """Submits command buffers, and waits. The device works on one while the next is produced.
 
-    def _run(
-        self, commands: Any, mapped: Sequence[Buffer], meanwhile: Callable[[], None] | None
-    ) -> None:
-        self.begin()
-        for buffer in mapped:
-            buffer.unmap()
-        self.check("running commands")  # a submit to a lost device ends the process
-        lib.wgpuQueueSubmit(self.queue, 1, [commands])
-        if meanwhile:
-            meanwhile()
+        `mapped` are the host's buffers that they copy.
+        """
+        self.settle(mapped)
+        locks.holding(self._lock, self._run, submits, mapped)
+
+    def _run(self, submits: Iterable[Any], mapped: Sequence[Buffer]) -> None:
+        for commands in submits:
+            self.begin()
+            for buffer in mapped:
+                buffer.unmap()
+            self.check("running commands")  # a submit to a lost device ends the process
+            lib.wgpuQueueSubmit(self.queue, 1, [commands])
         self._wait_for(mapped)
 
     def _wait_for(self, mapped: Sequence[Buffer]) -> None:
@@ -163,7 +161,7 @@ class Gpu:
     def copy(self, copies: Sequence[Copy]) -> None:
         ends = dict.fromkeys(buffer for copy in copies for buffer in (copy[0], copy[2]))
         commands = self.encode(lambda encoder: record_copies(encoder, copies))
-        self.run(commands, [buffer for buffer in ends if buffer.purpose in _MAP_MODES])
+        self.run([commands], [buffer for buffer in ends if buffer.purpose in _MAP_MODES])
 
 
 def _request_device(adapter: Adapter, on_loss: Any) -> Any:
@@ -206,7 +204,7 @@ class Buffer:
         stats.allocations += 1
         stats.device_bytes += self._counted
         if purpose == "staging":
-            gpu.run(gpu.encode(lambda encoder: None), [self])
+            gpu.run([gpu.encode(lambda encoder: None)], [self])
 
     def unmap(self) -> None:
         self.settled = False

@@ -7,7 +7,7 @@ so when the streak ends they run once for nothing.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from texelrt.primitives.types import Array
 
 _TIMED_STEPS = 2048  # a query set holds at most 4096 timestamps
 _STREAK = 16  # like runs before commands are encoded ahead, which bounds the share that is wasted
+_HEAD = 12  # a long run's first steps, one in so many, work while the others are encoded
 # A pipeline, a bind group and a grid.
 Dispatch = tuple[Pipeline, Any, list[int]]
 
@@ -103,11 +104,7 @@ class Passes:
         shared.stats.bytes_moved += placing.moved()
         # Commands that are ready are for a whole run, which the pace has already allowed.
         for part in self._pace.parts() if self._pace.is_long and not self._next else [self._all]:
-            commands, self._next = self._next or self._encode(feeds, kept, part), None
-            again = self._streak >= _STREAK and part == self._all
-            prepare = partial(self._prepare, feeds, kept) if again else None
-            self._gpu.run(commands, self._mapped, prepare)
-            shared.stats.submits += 1
+            self._gpu.run(self._submits(feeds, kept, part), self._mapped)
         shared.stats.dispatches += len(self._all)
         if self._status.clear:
             block, offset, _ = shared.arenas.readback.range(placing.outputs[STATUS])
@@ -118,7 +115,7 @@ class Passes:
         """The last run's inputs and uniforms must still be in place."""
         commands, self._next, self._streak, self._shared.last = self._next, None, 0, None
         if commands and not self._gpu.lost:
-            self._gpu.run(commands, self._mapped)
+            self._gpu.run([commands], self._mapped)
             self._shared.stats.submits += 1
 
     def _resize(self, symbols: Sequence[int]) -> None:
@@ -171,8 +168,16 @@ class Passes:
         each = list(zip(self._pipelines, self._groups, self._grids, strict=True))
         return list(map(each.__getitem__, steps))
 
-    def _prepare(self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None]) -> None:
-        self._next = self._encode(feeds, kept, self._all)
+    def _submits(
+        self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None], part: range
+    ) -> Iterator[Any]:
+        ready, self._next = self._next, None
+        head = len(part) // _HEAD if self._pace.is_long and not ready else 0
+        for steps in [part[:head], part[head:]] if head else [part]:
+            yield ready or self._encode(feeds, kept, steps)
+            self._shared.stats.submits += 1
+        if self._streak >= _STREAK and part == self._all:
+            self._next = self._encode(feeds, kept, part)
 
     def _encode(
         self, feeds: Sequence[Data], kept: Sequence[BufferArray[Buffer] | None], part: range
@@ -246,7 +251,7 @@ def _time(gpu: Gpu, dispatches: Sequence[Dispatch]) -> Array:
         lib.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, results.handle, 0)
 
     try:
-        gpu.run(gpu.encode(record), [])
+        gpu.run([gpu.encode(record)], [])
         ticks = results.read(0, 8 * count).view(np.int64)
     finally:
         results.free()
