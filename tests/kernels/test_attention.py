@@ -240,6 +240,18 @@ def test_turned_tiles(monkeypatch, name):
     assert relative_error(got, exact(feeds)) < LIMITS["f32"]
 
 
+@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize("name", ["apple", "navi31", "h100"])
+def test_many_steps_of_channels_and_of_keys(monkeypatch, name, lean):
+    on_matrices = bool(DEVICES[name].matrix)
+    split = Split(2, 1) if on_matrices else Split(4, 8)
+    blocking = Blocking(32, 96, 32, split, 32, lean=lean)
+    monkeypatch.setattr(ComputeTarget, "choices", lambda target, kernel: [blocking])
+    feeds, precision = inputs(37, 200, 72, outputs=26), "f16" if on_matrices else "f32"
+    got, _ = shaders_run(simulated(fused(feeds), DEVICES[name], precision=precision), feeds)
+    assert relative_error(got, exact(feeds)) < LIMITS[precision]
+
+
 def test_a_band_that_starts_below_the_first_queries():
     feeds, node = inputs(150, 300, 16), helper.make_node
     model = spelled(feeds)

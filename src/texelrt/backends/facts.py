@@ -50,7 +50,7 @@ class Facts:
     shared_bytes: int = 2**16  # the most that is worth using
     shared_per_invocation: int = 256
     unrolls: bool = False
-    merges_reads: bool = False
+    moves_cheaply: bool = False
     slow_casts: bool = False
     real_matrices: bool = True
     quads: bool = False  # whether its matrices are likely to lie as `kernels/quads.py` needs
@@ -69,7 +69,7 @@ class Facts:
             registers=self.registers,
             shared_per_invocation=self.shared_per_invocation,
             unrolls=self.unrolls,
-            merges_reads=self.merges_reads,
+            moves_cheaply=self.moves_cheaply,
             slow_casts=self.slow_casts,
             parallelism=self.parallelism,
             counts_cores=self.counts_cores,
@@ -86,7 +86,7 @@ def _nvidia(report: Report, facts: Facts) -> Facts:
         registers=255,
         shared_per_invocation=2048,
         unrolls=True,
-        merges_reads=True,
+        moves_cheaply=True,
         slow_casts=True,
         quads=True,
         reports_spills=False,

@@ -131,7 +131,7 @@ class Capabilities:
     registers: int = 64
     shared_per_invocation: int = 256
     unrolls: bool = False  # whether short loops should be unrolled
-    merges_reads: bool = False  # whether neighbours read one vector of shared memory as one access
+    moves_cheaply: bool = False  # whether its caches and shared memory keep up with small tiles
     slow_casts: bool = False  # whether making a float of an integer costs more than a sum
     emulated: bool = False  # whether a CPU runs the shaders
     # A product of fewer multiplications gets a shader that is quick to compile, and no tiles.

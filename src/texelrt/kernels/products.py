@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from texelrt.kernels import straight
 from texelrt.kernels.context import ShaderContext
@@ -11,9 +12,9 @@ from texelrt.kernels.kernel import Capabilities, Kernel, moving
 from texelrt.kernels.quads import QuadSums
 from texelrt.kernels.results import write_from_registers, write_in_strips
 from texelrt.kernels.sums import RegisterSums, Split, Sums, Units
-from texelrt.kernels.tiles import Axis, Loader, Tile, runs_along_depth
+from texelrt.kernels.tiles import Axis, Loader, Tile, Wanted, fill, runs_along_depth
 from texelrt.primitives.tensor import Primitive
-from texelrt.shader.ir import Memory, Value, is_buffer_load
+from texelrt.shader.ir import Memory
 from texelrt.sizes.index import Index, Var, unflatten
 from texelrt.sizes.size import ceil_div, same
 
@@ -122,27 +123,18 @@ def _multiply(
     """
     b, (left, right) = context.b, loaders
     steps = ceil_div(left.depth.extent, tiling.depth)
+    multiply = partial(sums.add_product, left.tile, right.tile)
 
-    def fetch(step: Index) -> list[list[Value]]:
-        return [x.fetch(at, step * tiling.depth) for x, at in zip(loaders, corner, strict=True)]
+    def tiles(step: Index) -> list[Wanted]:
+        return [(x, at, step * tiling.depth) for x, at in zip(loaders, corner, strict=True)]
 
-    def commit(vectors: list[list[Value]]) -> None:
-        for loader, mine in zip(loaders, vectors, strict=True):
-            loader.commit(memory, mine)
-        b.barrier()
-
-    commit(fetch(Index.of(0)))
+    fill(memory, tiles(Index.of(0)))
+    b.barrier()
     if not same(steps, 1):
         # Unrolling would spend registers on addresses, and gains nothing across the barriers.
         with b.loop(context.size(steps), start=1, hint="rolled") as counter:
-            step, start = context.hold(counter, steps), b.mark()
-            vectors = fetch(step)
-            fetching = b.since(start)
-            sums.add_product(left.tile, right.tile)
-            # Decoding, or any other use of what was fetched, would wait for it.
-            b.reorder(start, [*filter(is_buffer_load, fetching), *b.since(start + len(fetching))])
+            fill(memory, tiles(context.hold(counter, steps)), multiply)
             b.barrier()
-            commit(vectors)
-    sums.add_product(left.tile, right.tile)
+    multiply()
     for loader in loaders:
         loader.watch.report()

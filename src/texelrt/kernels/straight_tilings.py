@@ -14,7 +14,6 @@ from texelrt.kernels.straight import CHUNK, SHORT_EPILOGUE
 from texelrt.kernels.sums import Split, Units
 from texelrt.kernels.tiles import runs_along_depth
 from texelrt.kernels.tilings import CORE_REGISTERS, Work, is_in_halves
-from texelrt.primitives.codes import is_code
 from texelrt.primitives.types import Array
 
 _SPLITS = [
@@ -26,8 +25,8 @@ _MOST_UNITS = 16  # of a subgroup
 
 
 def suits(product: Product, units: Units) -> bool:
-    """Floats would take too many registers on their way, and blocks with scales too many loads."""
-    if not (units.quads and (is_in_halves(product.b) or is_code(product.b))):
+    """Floats would take too many registers on their way, and quantized weights too many loads."""
+    if not (units.quads and is_in_halves(product.b)):
         return False
     return runs_along_depth(product.b, product.columns, product.depth)
 

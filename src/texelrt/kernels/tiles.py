@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from texelrt.kernels import gates, halves
@@ -14,7 +14,7 @@ from texelrt.kernels.kernel import Kernel, is_contiguous
 from texelrt.kernels.maps import lanes_in
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.walk import children, largest_load, nodes
-from texelrt.shader.ir import Memory, Value
+from texelrt.shader.ir import Memory, Value, is_buffer_load
 from texelrt.sizes.index import Index, IndexLike, Var, unflatten
 from texelrt.sizes.size import Dim, is_multiple, product
 
@@ -222,6 +222,35 @@ class Loader:
 
     def put(self, memory: Memory, row: Index, depth: Index, vector: Value) -> None:
         self.context.b.store(memory, self.context.index(self.tile.at(row, depth)), vector)
+
+
+Wanted = tuple[Loader, Index, Index]  # a tile, by its first row and its first depth
+
+
+def fill(
+    memory: Memory,
+    wanted: Sequence[Wanted],
+    use: Callable[[], None] | None = None,
+    ahead: bool = True,
+) -> None:
+    """Fills tiles, after the workgroup's `use` of those that they replace.
+
+    If fetched `ahead`, they are on their way into registers during that.
+    """
+    b = wanted[0][0].context.b
+    if use and not ahead:
+        use()
+    start = b.mark()
+    fetched = [loader.fetch(row, depth) for loader, row, depth in wanted]
+    if use and ahead:
+        fetching = b.since(start)
+        use()
+        # Decoding, or any other use of what was fetched, would wait for it.
+        b.reorder(start, [*filter(is_buffer_load, fetching), *b.since(start + len(fetching))])
+    if use:
+        b.barrier()
+    for (loader, _, _), vectors in zip(wanted, fetched, strict=True):
+        loader.commit(memory, vectors)
 
 
 @dataclass(frozen=True)

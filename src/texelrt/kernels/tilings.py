@@ -86,8 +86,10 @@ _REGISTER_MODEL = _Model(
     _Costs(20, 0.016, 0.0092, 0.026, 0.019, 0.16, 0.12, 3.7, 0, 0.39, 0.71, 0.47, 0.087),
     *(400, 49, 34, 10),
 )
-# Where neighbours' reads are not merged, a core moves about a byte for each of its multiply-adds.
-_DEAR_REREAD = 0.06
+# Not fitted: it takes shared memory to move a byte for each multiply-add, and caches a fifth.
+_NARROW_MODEL = _REGISTER_MODEL._replace(
+    busy=_REGISTER_MODEL.busy._replace(vector_reread=0.06, vector_loaded=0.3)
+)
 # On a CPU, moving a vector costs far more than multiplying it, and nothing waits.
 _EMULATED_MODEL = _Model(_Costs(10, 3, 0, 0, 1, 1, 0, 0), _Costs(*[0] * 8), *(0, 0, 0, 0))
 
@@ -247,9 +249,7 @@ def _model(capabilities: Capabilities, units: Units) -> _Model:
         return _EMULATED_MODEL
     if units.subgroup:
         return _MATRIX_MODEL
-    if capabilities.merges_reads:
-        return _REGISTER_MODEL
-    return _REGISTER_MODEL._replace(busy=_REGISTER_MODEL.busy._replace(vector_reread=_DEAR_REREAD))
+    return _REGISTER_MODEL if capabilities.moves_cheaply else _NARROW_MODEL
 
 
 def _times(work: Work, table: Array, capabilities: Capabilities, units: Units) -> Array:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from texelrt.kernels.attention.common import Axes
 from texelrt.kernels.kernel import Capabilities
@@ -14,6 +14,7 @@ from texelrt.kernels.sums import Split, Units
 from texelrt.kernels.tiles import Tile, runs_along_depth, vectors_each
 from texelrt.kernels.tilings import CORE_REGISTERS, size_class
 from texelrt.primitives.tensor import Attention
+from texelrt.primitives.walk import loads
 from texelrt.sizes.size import hint
 
 _ON_MATRIX_UNITS = [Split(down, 1) for down in (1, 2, 3, 4, 6, 8, 16)]
@@ -26,7 +27,7 @@ class Blocking:
     """A workgroup takes `queries` by `outputs` of the result, and `keys` at a time.
 
     With a `step`, operands pass through shared memory that many channels, or keys, at a time, so
-    that any head fits. Without one, the queries stay, and keys and values are fetched ahead.
+    that any head fits. Without one, the queries stay.
     """
 
     queries: int
@@ -35,10 +36,11 @@ class Blocking:
     split: Split
     step: int = 0
     turned: bool = False  # as in `Tiling`
+    lean: bool = False  # whether a step's operands are fetched only after the step before
 
     def __str__(self) -> str:
         split, step = self.split, f"_step{self.step}" * bool(self.step)
-        step += "_turned" * self.turned
+        step += "_turned" * self.turned + "_lean" * self.lean
         return f"{self.queries}x{self.outputs}x{self.keys}_by{split.rows}x{split.columns}x1{step}"
 
 
@@ -47,13 +49,16 @@ class Head:
     channels: int
     outputs: int
     along_depth: tuple[bool, ...]  # for the query, the key and the value; see `Tile`
+    loads_mask: bool
 
     @staticmethod
     def of(source: Attention) -> Head:
         axes = Axes(source)
         pairs = zip(source.exprs, axes.of_operands, strict=False)
         ways = tuple(runs_along_depth(expr, *pair) for expr, pair in pairs)
-        return Head(int(axes.channels.extent), int(axes.outputs.extent), ways)
+        return Head(
+            int(axes.channels.extent), int(axes.outputs.extent), ways, bool(loads([source.score]))
+        )
 
 
 def _rounded_up(size: int, unit: int) -> int:
@@ -121,6 +126,8 @@ def _fitting(head: Head, capabilities: Capabilities, units: Units) -> list[Block
             continue
         if _shared_bytes(head, capabilities, units, blocking) > capabilities.shared_for(threads):
             continue
+        if blocking.step and _registers(head, units, blocking) > capabilities.registers:
+            blocking = replace(blocking, lean=True)
         if (registers := _registers(head, units, blocking)) * threads <= CORE_REGISTERS:
             needs[blocking] = registers
     most = max(min(needs.values(), default=0), capabilities.registers)
@@ -164,18 +171,16 @@ def _registers(head: Head, units: Units, blocking: Blocking) -> int:
         vectors_each(tile.rows * tile.depth // tile.width, threads, blocking.turned and way)
         for tile, way in zip((tiles.query, tiles.key, tiles.value), head.along_depth, strict=True)
     )
-    if blocking.step:  # fetched vectors and operands take turns
+    if blocking.lean:  # fetched vectors and operands take turns
         passing = max(operands, more, 4 * (query + key), 4 * value) + 3 * (query + key + value)
+    elif blocking.step:
+        passing = max(operands, more) + 4 * max(query + key, value) + 3 * (query + key + value)
     else:
         passing = max(operands, more) + 4 * max(key, value) + 2 * (key + value)
         passing += 4 * query * bool(units.subgroup)
+    if units.quads:  # for the mask's values, and for sums that are copied around a branch
+        passing += head.loads_mask * blocking.keys // 2 + bool(blocking.step) * result // 4
     return scores + result + 2 * lines + passing + _OTHER_REGISTERS
-
-
-def _likely_registers(head: Head, units: Units, blocking: Blocking, masks: bool) -> float:
-    """A compiler that is short of none takes more than a kernel needs."""
-    needed = _registers(head, units, blocking)
-    return needed + 16 * units.quads if units.subgroup else 1.2 * needed + 24 * masks
 
 
 def _time(
@@ -195,7 +200,9 @@ def _time(
     tiles = batch * math.ceil(queries / rows) * math.ceil(head.outputs / outputs)
     groups = float(capabilities.rounds(tiles))
     costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
-    registers = min(_likely_registers(head, units, blocking, slants), capabilities.registers)
+    # A compiler that is short of no registers takes more than a kernel needs.
+    spare = 16 * units.quads if units.subgroup else 40 * slants
+    registers = min(_registers(head, units, blocking) + spare, capabilities.registers)
     resident = min(
         groups,
         capabilities.shared_bytes // _shared_bytes(head, capabilities, units, blocking),
@@ -208,11 +215,12 @@ def _time(
     barriers = 2 * (channels + columns) / step if step else 2
     work = rows * columns * (channels + outputs), rows * columns, loaded, reread, barriers * threads
     busy = sum(cost * amount for cost, amount in zip(costs, work, strict=False))
-    busy *= _TURNED if blocking.turned else 1
+    busy *= (_TURNED if blocking.turned else 1) * (_LEAN if blocking.lean else 1)
     waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
     # A mask that slants leaves about half of the keys, and a ragged edge as wide as the queries.
     visited = keys / 2 + _EDGE * rows if slants else keys
     steps = math.ceil(visited / columns) + costs[8]
+    steps += head.loads_mask and units.quads  # a tile that loads its mask takes twice as long
     return steps * (groups * busy + math.ceil(groups / resident) * waiting)
 
 
@@ -220,7 +228,7 @@ def _time(
 # wait there, two for working alone, and the steps that starting and ending are worth.
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57, 2)
 _QUAD_COSTS = (0.001, 0.044, 0.028, 0.0016, 1.1, 130, 150, 0.42, 0.66)
-_REGISTER_COSTS = (0.0049, 0.025, 0.076, 0.0024, 0.4, 77, 380, 0.41, 0.24)
+_REGISTER_COSTS = (0.0046, 0.026, 0.081, 0.0028, 0.39, 72, 250, 0.43, 0.33)
 _EDGE = 1.0
 _RAGGED = 3  # times the cost of a load that needs no mask
-_TURNED = 0.88  # of the time that it takes otherwise
+_TURNED, _LEAN = 0.88, 1.25  # of the time that it takes otherwise

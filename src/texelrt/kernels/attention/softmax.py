@@ -68,6 +68,10 @@ class Softmax(ABC):
     def write(self, weights: Lines, part: Index) -> None:
         """Stores as many columns as the tile holds."""
 
+    def mix(self, weights: Lines, part: Index, values: Tile) -> None:
+        """Adds the values to the result, by the weights that were written before a barrier."""
+        self.result.add_product(self.weights, values)
+
     @abstractmethod
     def _across(self, kind: str, values: list[Value]) -> list[Value]:
         """Combines each line's value with those of the other invocations that have its row."""
@@ -136,6 +140,9 @@ class OnQuads(Softmax):
             peak.set(self.b.select(level > LOWEST, level * gain, level))
 
     def write(self, weights: Lines, part: Index) -> None:
+        pass
+
+    def mix(self, weights: Lines, part: Index, values: Tile) -> None:
         b, result, depths = self.b, self.result, self.result.depths(self.weights)
         for (i, row), (k, depth) in itertools.product(enumerate(result.rows), enumerate(depths)):
             first, *others = (
@@ -146,6 +153,7 @@ class OnQuads(Softmax):
                 is_due = self.context.index(part).eq(at)
                 first = [b.select(is_due, *pair) for pair in zip(other, first, strict=True)]
             result.kept[row, depth] = result.operand("a", first)
+        super().mix(weights, part, values)
 
     def _across(self, kind: str, values: list[Value]) -> list[Value]:
         return list(map(narrow, Team(self.context, 4).reduce(kind, "f32", values)))

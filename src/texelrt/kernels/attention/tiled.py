@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from texelrt.kernels.attention.blockings import Blocking, Head, Tiles
@@ -14,7 +15,7 @@ from texelrt.kernels.kernel import Capabilities, Kernel
 from texelrt.kernels.quads import QuadSums
 from texelrt.kernels.results import write_in_strips
 from texelrt.kernels.sums import MatrixSums, Units
-from texelrt.kernels.tiles import Loader
+from texelrt.kernels.tiles import Loader, Wanted, fill
 from texelrt.primitives import expr as ex
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import BOUNDED_QUERIES, DOT, Attention
@@ -188,8 +189,7 @@ class _Block:
             self.scores.add_product(tiles.query, tiles.key)
             start = None if is_plain else self._start_of(order.tile(turn))
             scores = self._apply(score, self.scores.lines(), start)
-            softmax.write(softmax.weigh_with_no_branch(scores, gain), _ZERO)
-            self.result.add_product(tiles.weights, tiles.value)
+            softmax.mix(softmax.weigh_with_no_branch(scores, gain), _ZERO, tiles.value)
             b.barrier()
             self._commit(operands)
 
@@ -216,28 +216,35 @@ class _Block:
 
     def _in_steps(self) -> None:
         context, b, tiles, step = self.context, self.b, self.tiles, self.blocking.step
-        slices, parts = ceil_div(self.axes.channels.extent, step), self.blocking.keys // step
+        slices, parts = int(ceil_div(self.axes.channels.extent, step)), self.blocking.keys // step
+        score = partial(self.scores.add_product, tiles.query, tiles.key)
+
+        def factors(start: Index, channel: Index) -> list[Wanted]:
+            return [(self.queries, self.corner[0], channel), (self.keys, start, channel)]
+
+        def turn(wanted: list[Wanted], use: Callable[[], None]) -> None:
+            b.barrier()
+            fill(self.memory, wanted, use, ahead=not self.blocking.lean)
+
+        def later(count: int) -> Iterator[Index]:
+            if count > 1:
+                with b.loop(count, start=1, hint="rolled") as inner:
+                    yield context.hold(inner, count)
+
+        fill(self.memory, factors(self._start_of(self.span[0]), _ZERO))
         with b.loop(self.span[1], start=self.span[0], hint="rolled") as counter:
             start = context.hold(counter, self.steps) * self.blocking.keys
             self.scores.clear()
-            with b.loop(int(slices), hint="rolled") as inner:
-                channel = context.hold(inner, slices) * step
-                queries = self.queries.fetch(self.corner[0], channel)
-                keys = self.keys.fetch(start, channel)
-                b.barrier()
-                self.queries.commit(self.memory, queries)
-                self.keys.commit(self.memory, keys)
-                b.barrier()
-                self.scores.add_product(tiles.query, tiles.key)
+            for at in later(slices):
+                turn(factors(start, at * step), score)
+            turn([(self.values, self.corner[1], start)], score)
             weights = self._weights(start)
-            with b.loop(parts, hint="rolled") as inner:
-                part = context.hold(inner, parts)
-                values = self.values.fetch(self.corner[1], start + part * step)
-                b.barrier()
-                self.values.commit(self.memory, values)
-                self.softmax.write(weights, part)
-                b.barrier()
-                self.result.add_product(tiles.weights, tiles.value)
+            self.softmax.write(weights, _ZERO)
+            mix = partial(self.softmax.mix, weights, values=tiles.value)
+            for at in later(parts):
+                turn([(self.values, self.corner[1], start + at * step)], partial(mix, at - 1))
+                self.softmax.write(weights, at)
+            turn(factors(self._start_of(counter + 1), _ZERO), partial(mix, Index.of(parts - 1)))
         b.barrier()
 
     def _weights(self, start: Index) -> Lines:
