@@ -227,27 +227,16 @@ class Loader:
 Wanted = tuple[Loader, Index, Index]  # a tile, by its first row and its first depth
 
 
-def fill(
-    memory: Memory,
-    wanted: Sequence[Wanted],
-    use: Callable[[], None] | None = None,
-    ahead: bool = True,
-) -> None:
-    """Fills tiles, after the workgroup's `use` of those that they replace.
-
-    If fetched `ahead`, they are on their way into registers during that.
-    """
+def fill(memory: Memory, wanted: Sequence[Wanted], use: Callable[[], None] | None = None) -> None:
+    """Fills tiles. They are on their way during the last `use` of those that they replace."""
     b = wanted[0][0].context.b
-    if use and not ahead:
-        use()
     start = b.mark()
     fetched = [loader.fetch(row, depth) for loader, row, depth in wanted]
-    if use and ahead:
+    if use:
         fetching = b.since(start)
         use()
         # Decoding, or any other use of what was fetched, would wait for it.
         b.reorder(start, [*filter(is_buffer_load, fetching), *b.since(start + len(fetching))])
-    if use:
         b.barrier()
     for (loader, _, _), vectors in zip(wanted, fetched, strict=True):
         loader.commit(memory, vectors)

@@ -201,7 +201,7 @@ def _time(
     groups = float(capabilities.rounds(tiles))
     costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
     # A compiler that is short of no registers takes more than a kernel needs.
-    spare = 16 * units.quads if units.subgroup else 40 * slants
+    spare = 16 * units.quads if units.subgroup else 56 * slants
     registers = min(_registers(head, units, blocking) + spare, capabilities.registers)
     resident = min(
         groups,
@@ -228,7 +228,7 @@ def _time(
 # wait there, two for working alone, and the steps that starting and ending are worth.
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57, 2)
 _QUAD_COSTS = (0.001, 0.044, 0.028, 0.0016, 1.1, 130, 150, 0.42, 0.66)
-_REGISTER_COSTS = (0.0046, 0.026, 0.081, 0.0028, 0.39, 72, 250, 0.43, 0.33)
+_REGISTER_COSTS = (0.0045, 0.026, 0.075, 0.0024, 0.44, 51, 270, 0.15, 0.25)
 _EDGE = 1.0
 _RAGGED = 3  # times the cost of a load that needs no mask
-_TURNED, _LEAN = 0.88, 1.25  # of the time that it takes otherwise
+_TURNED, _LEAN = 0.84, 1.25  # of the time that it takes otherwise

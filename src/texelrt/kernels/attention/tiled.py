@@ -117,6 +117,9 @@ class _Block:
         runs = [self._query(Index.of(row)) for row in range(0, blocking.queries, BOUNDED_QUERIES)]
         start, end, *self.plain = bounds(context, source, runs)
         self.steps = ceil_div(self.axes.keys.extent, blocking.keys)
+        if step := blocking.step:
+            self.slices = int(ceil_div(self.axes.channels.extent, step))
+            self.parts = blocking.keys // step
         self.span = start // blocking.keys, (end + (blocking.keys - 1)) // blocking.keys
 
     def _query(self, row: Index) -> Lane:
@@ -127,7 +130,9 @@ class _Block:
         }
 
     def run(self, kernel: Kernel) -> None:
-        if self.blocking.step:
+        if self.blocking.lean:
+            self._in_lean_steps()
+        elif self.blocking.step:
             self._in_steps()
         elif isinstance(self.softmax, OnQuads):
             self._plain_tiles_first(self.softmax)
@@ -215,37 +220,62 @@ class _Block:
             self.b.barrier()
 
     def _in_steps(self) -> None:
-        context, b, tiles, step = self.context, self.b, self.tiles, self.blocking.step
-        slices, parts = int(ceil_div(self.axes.channels.extent, step)), self.blocking.keys // step
+        """While one step multiplies, the next one's tiles are on their way."""
+        b, tiles, memory = self.b, self.tiles, self.memory
         score = partial(self.scores.add_product, tiles.query, tiles.key)
-
-        def factors(start: Index, channel: Index) -> list[Wanted]:
-            return [(self.queries, self.corner[0], channel), (self.keys, start, channel)]
 
         def turn(wanted: list[Wanted], use: Callable[[], None]) -> None:
             b.barrier()
-            fill(self.memory, wanted, use, ahead=not self.blocking.lean)
+            fill(memory, wanted, use)
 
-        def later(count: int) -> Iterator[Index]:
-            if count > 1:
-                with b.loop(count, start=1, hint="rolled") as inner:
-                    yield context.hold(inner, count)
-
-        fill(self.memory, factors(self._start_of(self.span[0]), _ZERO))
+        fill(memory, self._factors(self._start_of(self.span[0]), _ZERO))
         with b.loop(self.span[1], start=self.span[0], hint="rolled") as counter:
-            start = context.hold(counter, self.steps) * self.blocking.keys
+            start = self.context.hold(counter, self.steps) * self.blocking.keys
             self.scores.clear()
-            for at in later(slices):
-                turn(factors(start, at * step), score)
-            turn([(self.values, self.corner[1], start)], score)
+            for at in self._loop(1, self.slices):
+                turn(self._factors(start, at), score)
+            turn(self._values(start, _ZERO), score)
             weights = self._weights(start)
             self.softmax.write(weights, _ZERO)
             mix = partial(self.softmax.mix, weights, values=tiles.value)
-            for at in later(parts):
-                turn([(self.values, self.corner[1], start + at * step)], partial(mix, at - 1))
+            for at in self._loop(1, self.parts):
+                turn(self._values(start, at), partial(mix, at - 1))
                 self.softmax.write(weights, at)
-            turn(factors(self._start_of(counter + 1), _ZERO), partial(mix, Index.of(parts - 1)))
+            upcoming = self._factors(self._start_of(counter + 1), _ZERO)
+            turn(upcoming, partial(mix, Index.of(self.parts - 1)))
         b.barrier()
+
+    def _in_lean_steps(self) -> None:
+        """Each step waits for its own tiles, which takes the fewest registers."""
+        b, tiles = self.b, self.tiles
+        replace = partial(fill, self.memory, use=lambda: None)  # the last use is under way
+        with b.loop(self.span[1], start=self.span[0], hint="rolled") as counter:
+            start = self.context.hold(counter, self.steps) * self.blocking.keys
+            self.scores.clear()
+            for at in self._loop(0, self.slices):
+                replace(self._factors(start, at))
+                b.barrier()
+                self.scores.add_product(tiles.query, tiles.key)
+            weights = self._weights(start)
+            for at in self._loop(0, self.parts):
+                replace(self._values(start, at))
+                self.softmax.write(weights, at)
+                b.barrier()
+                self.softmax.mix(weights, at, tiles.value)
+        b.barrier()
+
+    def _loop(self, start: int, stop: int) -> Iterator[Index]:
+        """Gives its counter once, or not at all if it is empty."""
+        if start < stop:
+            with self.b.loop(stop, start=start, hint="rolled") as counter:
+                yield self.context.hold(counter, stop)
+
+    def _factors(self, start: Index, at: Index) -> list[Wanted]:
+        channel = at * self.blocking.step
+        return [(self.queries, self.corner[0], channel), (self.keys, start, channel)]
+
+    def _values(self, start: Index, at: Index) -> list[Wanted]:
+        return [(self.values, self.corner[1], start + at * self.blocking.step)]
 
     def _weights(self, start: Index) -> Lines:
         return self.softmax.weigh(self._scores(start))
