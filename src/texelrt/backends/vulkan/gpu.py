@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -25,6 +24,7 @@ from texelrt.backends.vulkan.api import (
 )
 from texelrt.backends.vulkan.blocks import Block, Blocks
 from texelrt.backends.vulkan.physical import Physical, physical_devices
+from texelrt.backends.waiting import Waiter
 from texelrt.errors import DeviceError
 from texelrt.plan.memory import aligned
 from texelrt.primitives.types import Array
@@ -52,7 +52,6 @@ _USAGE = (
 )
 _FOREVER = 2**64 - 1
 _NOT_READY = 1
-_POLL_SECONDS = 0.005
 
 _opened: dict[int, Gpu] = {}
 
@@ -223,7 +222,7 @@ class Queue:
         self._submit = new("VkSubmitInfo", pCommandBuffers=self._commands)
         self._described: list[Any] | None = None  # the commands that `_submit` holds
         self._barriers: dict[tuple[tuple[Stage, ...], ...], tuple[int, int, Any]] = {}
-        self._scratch = self.allocate()
+        self._scratch, self._waiter = self.allocate(), Waiter(gpu.physical.kind)
         self.waiting = threading.Lock()  # held from a submit to the end of its wait
 
     def allocate(self) -> Any:
@@ -314,8 +313,8 @@ class Queue:
             if (result := self._start(part, NULL)) < 0:
                 return result
         result = self._start(commands, self._fence[0])  # which comes after all earlier submits
-        if result >= 0 and not self._ends_soon():
-            result = lib.vkWaitForFences(gpu.handle, 1, self._fence, 1, _FOREVER)
+        if result >= 0:
+            result = self._waiter.wait(self._has_ended, self._block)
         if result >= 0:
             lib.vkResetFences(gpu.handle, 1, self._fence)
             gpu.submitted.discard(self)
@@ -328,15 +327,12 @@ class Queue:
             lib.vkResetFences(self.gpu.handle, 1, self._fence)
             self.gpu.submitted.discard(self)
 
-    def _ends_soon(self) -> bool:
-        """Polls, since waking from a sleep costs tens of microseconds: much of a short run."""
-        if self.gpu.physical.kind == "software":
-            return False
-        status, device, fence = lib.vkGetFenceStatus, self.gpu.handle, self._fence[0]
-        until = time.perf_counter() + _POLL_SECONDS
-        while (result := status(device, fence)) == _NOT_READY and time.perf_counter() < until:
-            pass
-        return bool(result == vk.VK_SUCCESS)
+    def _has_ended(self) -> object:
+        return lib.vkGetFenceStatus(self.gpu.handle, self._fence[0]) != _NOT_READY
+
+    def _block(self) -> int:
+        result: int = lib.vkWaitForFences(self.gpu.handle, 1, self._fence, 1, _FOREVER)
+        return result
 
     def close(self) -> None:
         self.settle()
