@@ -2,7 +2,7 @@
 
 import pytest
 
-from texelrt.backends import waiting
+from texelrt.backends.vulkan import waiting
 
 
 class Device:

@@ -24,7 +24,7 @@ from texelrt.backends.vulkan.api import (
 )
 from texelrt.backends.vulkan.blocks import Block, Blocks
 from texelrt.backends.vulkan.physical import Physical, physical_devices
-from texelrt.backends.waiting import Waiter
+from texelrt.backends.vulkan.waiting import Waiter
 from texelrt.errors import DeviceError
 from texelrt.plan.memory import aligned
 from texelrt.primitives.types import Array

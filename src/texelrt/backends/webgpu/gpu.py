@@ -11,7 +11,6 @@ import numpy as np
 from texelrt.backends import locks
 from texelrt.backends.base import Stats
 from texelrt.backends.faults import LOST, LostDevice
-from texelrt.backends.waiting import Waiter
 from texelrt.backends.webgpu.adapters import Adapter, adapters
 from texelrt.backends.webgpu.api import NULL, ffi, lib, new, owned, text
 from texelrt.errors import DeviceError
@@ -76,7 +75,6 @@ class Gpu:
         # Held from a submit to the end of its wait, since any thread's call may end a mapping.
         # A garbage collection meanwhile may close a session, which can submit.
         self._lock = threading.RLock()
-        self._waiter = Waiter(adapter.device.kind)
 
     def _lose(self, message: Any) -> None:
         self.lost = f"{LOST} ({text(message)})"
@@ -130,13 +128,10 @@ class Gpu:
     def _wait_for(self, mapped: Sequence[Buffer]) -> None:
         for buffer in mapped:
             buffer.request_map()
-        self._waiter.wait(self._is_idle, self.poll)
+        self.poll()
         self.check("running commands")
         for buffer in mapped:
             buffer.take_map()
-
-    def _is_idle(self) -> object:
-        return self.lost or lib.wgpuDevicePoll(self.handle, False, NULL)
 
     def poll(self) -> None:
         """Waits for all that was submitted, and ends the mappings that were asked for."""

@@ -49,6 +49,7 @@ class Head:
     channels: int
     outputs: int
     along_depth: tuple[bool, ...]  # for the query, the key and the value; see `Tile`
+    has_bounds: bool
     loads_mask: bool
 
     @staticmethod
@@ -56,9 +57,8 @@ class Head:
         axes = Axes(source)
         pairs = zip(source.exprs, axes.of_operands, strict=False)
         ways = tuple(runs_along_depth(expr, *pair) for expr, pair in pairs)
-        return Head(
-            int(axes.channels.extent), int(axes.outputs.extent), ways, bool(loads([source.score]))
-        )
+        masks = bool(source.bounds), bool(loads([source.score]))
+        return Head(int(axes.channels.extent), int(axes.outputs.extent), ways, *masks)
 
 
 def _rounded_up(size: int, unit: int) -> int:
@@ -201,8 +201,9 @@ def _time(
     groups = float(capabilities.rounds(tiles))
     costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
     # A compiler that is short of no registers takes more than a kernel needs.
+    needed = _registers(head, units, blocking)
     spare = 16 * units.quads if units.subgroup else 56 * slants
-    registers = min(_registers(head, units, blocking) + spare, capabilities.registers)
+    registers = min(needed + spare, capabilities.registers)
     resident = min(
         groups,
         capabilities.shared_bytes // _shared_bytes(head, capabilities, units, blocking),
@@ -216,9 +217,11 @@ def _time(
     work = rows * columns * (channels + outputs), rows * columns, loaded, reread, barriers * threads
     busy = sum(cost * amount for cost, amount in zip(costs, work, strict=False))
     busy *= (_TURNED if blocking.turned else 1) * (_LEAN if blocking.lean else 1)
+    busy *= _SPILLING if head.has_bounds and not units.subgroup and needed > _MOST_MASKED else 1
     waiting = barriers * costs[5] + busy * (costs[6] / threads + costs[7])
     # A mask that slants leaves about half of the keys, and a ragged edge as wide as the queries.
-    visited = keys / 2 + _EDGE * rows if slants else keys
+    # On quads, the tiles of that edge are slower by enough to matter.
+    visited = keys / 2 + rows * (1 if units.quads else 0.5) if slants else keys
     steps = math.ceil(visited / columns) + costs[8]
     steps += head.loads_mask and units.quads  # a tile that loads its mask takes twice as long
     return steps * (groups * busy + math.ceil(groups / resident) * waiting)
@@ -229,6 +232,6 @@ def _time(
 _MATRIX_COSTS = (0.00081, 0.053, 0.013, 0.00091, 0.28, 270, 73, 0.57, 2)
 _QUAD_COSTS = (0.001, 0.044, 0.028, 0.0016, 1.1, 130, 150, 0.42, 0.66)
 _REGISTER_COSTS = (0.0045, 0.026, 0.075, 0.0024, 0.44, 51, 270, 0.15, 0.25)
-_EDGE = 1.0
 _RAGGED = 3  # times the cost of a load that needs no mask
-_TURNED, _LEAN = 0.84, 1.25  # of the time that it takes otherwise
+_TURNED, _LEAN, _SPILLING = 0.84, 1.25, 1.25  # of the time that it takes otherwise
+_MOST_MASKED = 210  # registers, which leave enough of NVIDIA's 255 for the branch of a masked tile
