@@ -1,13 +1,12 @@
-"""Takes the scales out of products of quantized tensors, which can then multiply halves."""
+"""Products of quantized tensors. Bytes less their zero point are exact in halves."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from texelrt.primitives import expr as ex
 from texelrt.primitives import types
-from texelrt.primitives.codes import is_code
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Fed, Map, Tensor
 from texelrt.primitives.walk import ancestors, definition, loads, substitute
@@ -16,6 +15,24 @@ from texelrt.sizes.size import same
 
 _REACH = 6  # how many views may stand between a product and the scaling of its factor
 _ONE = ex.const(1, "f32")
+
+
+def is_code(value: Expr, known: Container[Tensor] = ()) -> bool:
+    """Whether it is a byte, or one less another, or a copy of a `known` tensor of those."""
+    if value.op in ("masked", "select"):
+        return all(is_code(branch, known) for branch in value.args[1:])
+    if value.op == "load":
+        return value.data in known
+    return all(map(_is_byte, value.args if value.op == "sub" else [value]))
+
+
+def _is_byte(value: Expr) -> bool:
+    if value.type != "f32" or value.op not in ("const", "cast"):
+        return False
+    if value.op == "const":
+        return value.constant in range(-255, 256)
+    (code,) = value.args
+    return code.op == "load" and types.bits(code.data.dtype) <= 8
 
 
 def take_scales_out(roots: Sequence[Tensor]) -> None:

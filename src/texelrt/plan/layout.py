@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from texelrt.kernels.kernel import Kernel, Target, axes_in_memory, moving
 from texelrt.kernels.storage import Linear
+from texelrt.plan.codes import is_code
 from texelrt.plan.outlining import bindings_of
 from texelrt.plan.precision import Precision
-from texelrt.primitives.codes import is_code
 from texelrt.primitives.expr import Expr
 from texelrt.primitives.tensor import Contraction, Known, Map, Primitive, Tensor
 from texelrt.primitives.types import FLOAT16

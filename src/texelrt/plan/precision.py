@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from texelrt.kernels.kernel import Capabilities
+from texelrt.plan.codes import is_code
 from texelrt.plan.drafts import is_free
 from texelrt.plan.folding import array_key
-from texelrt.primitives.codes import is_code
 from texelrt.primitives.expr import Expr, Lookup
 from texelrt.primitives.tensor import Contraction, Map, Need, Primitive, Tensor
 from texelrt.primitives.types import FLOAT16, Array

@@ -126,9 +126,11 @@ def _fitting(head: Head, capabilities: Capabilities, units: Units) -> list[Block
             continue
         if _shared_bytes(head, capabilities, units, blocking) > capabilities.shared_for(threads):
             continue
-        if blocking.step and _registers(head, units, blocking) > capabilities.registers:
+        registers = _registers(head, units, blocking)
+        if blocking.step and registers > capabilities.registers:
             blocking = replace(blocking, lean=True)
-        if (registers := _registers(head, units, blocking)) * threads <= CORE_REGISTERS:
+            registers = _registers(head, units, blocking)
+        if registers * threads <= CORE_REGISTERS:
             needs[blocking] = registers
     most = max(min(needs.values(), default=0), capabilities.registers)
     return [blocking for blocking, registers in needs.items() if registers <= most]
@@ -200,8 +202,8 @@ def _time(
     tiles = batch * math.ceil(queries / rows) * math.ceil(head.outputs / outputs)
     groups = float(capabilities.rounds(tiles))
     costs = _QUAD_COSTS if units.quads else _MATRIX_COSTS if units.subgroup else _REGISTER_COSTS
-    # A compiler that is short of no registers takes more than a kernel needs.
     needed = _registers(head, units, blocking)
+    # A compiler that is short of no registers takes more than a kernel needs.
     spare = 16 * units.quads if units.subgroup else 56 * slants
     registers = min(needed + spare, capabilities.registers)
     resident = min(
